@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import getpass
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any, Literal
 import click
 from rich import progress as bars
 
+from orchestrator import controls
 from orchestrator.cli import views
 from orchestrator.cli.application import current_flows
 from orchestrator.cli.failures import Exit, Failure
@@ -19,14 +19,14 @@ from orchestrator.cli.inspecting import remark_on_no_match
 from orchestrator.cli.output import attended, confirm, console, counted, json_option, print_json, remark
 from orchestrator.cli.parameters import filter_options, filters_in, per_second
 from orchestrator.controls import BulkReport
-from orchestrator.errors import ConfigurationError, DatabaseUnavailable, OrchestratorError
+from orchestrator.errors import RunNotFound
 from orchestrator.facade import Orchestrator
 from orchestrator.reading import Filters
 from orchestrator.snapshots import Run
+from orchestrator.targets import RunTarget
 
 Action = Literal["pause", "resume", "skip", "cancel", "restart"]
 
-_DONE = {"pause": "Paused", "resume": "Resumed", "skip": "Skipped", "cancel": "Cancelled", "restart": "Restarted"}
 _FINAL = ("skip", "cancel", "restart")
 _PREVIEW = 20
 
@@ -40,41 +40,39 @@ class _Order:
     dry_run: bool
 
     def on_ids(self, ids: Sequence[str]) -> tuple[BulkReport, list[Run]]:
-        """One refusal stops none of the others."""
-        report, runs = BulkReport([]), []
-        options = {name.removeprefix("to_"): value for name, value in self.options.items()}
+        """An id names the run as it is when its turn comes. One refusal stops none of the others."""
         self.flows.engine.database.check_schema()
-        with _progress(self.action, visible=len(ids) > 1 and not self.dry_run) as advance:
-            for number, run_id in enumerate(ids):
-                if self.rate and number and not self.dry_run:
-                    time.sleep(1 / self.rate)
-                try:
-                    run = self.flows.get(run_id)
-                    report.matched.append(run.id)
-                    if not self.dry_run:
-                        run = getattr(self.flows, self.action)(run.id, **options)
-                        report.done.append(report.matched[-1])
-                    runs.append(run)
-                except (DatabaseUnavailable, ConfigurationError):
-                    raise
-                except OrchestratorError as error:
-                    report.refused[run_id] = str(error)
-                advance(number + 1, len(ids))
-        return report, runs
+        found, unknown = [], {}
+        for run_id in ids:
+            try:
+                found.append(self.flows.get(run_id))
+            except RunNotFound as error:
+                unknown[run_id] = str(error)
+        if self.dry_run:
+            return BulkReport([run.id for run in found], refused=unknown), found
+        report = self._perform([RunTarget(run.id) for run in found], visible=len(ids) > 1)
+        report.refused.update(unknown)
+        return report, [self.flows.get(report.restarted_as.get(run_id, run_id)) for run_id in report.done]
 
     def on_matches(self, filters: Filters, *, ask: bool) -> tuple[BulkReport, list[Run]]:
-        if self.dry_run or ask:
-            report = self.flows.bulk(self.action, dry_run=True, **self.options, **filters)
-            if self.dry_run or not report.matched:
-                return report, [self.flows.get(run_id) for run_id in report.matched[:_PREVIEW]]
-            confirm(f"{self.action.capitalize()} {counted(len(report.matched), 'run')}? This cannot be undone.")
-        with _progress(self.action) as advance:
-            return self.flows.bulk(self.action, rate=self.rate, progress=advance, **self.options, **filters), []
+        """The question is about the runs that match now, and no run that matches later is touched."""
+        targets = controls.select(self.flows.engine, self.action, filters)
+        if self.dry_run:
+            ids = [target.run_id for target in targets]
+            return BulkReport(ids), [self.flows.get(run_id) for run_id in ids[:_PREVIEW]]
+        if ask and targets:
+            confirm(f"{self.action.capitalize()} {counted(len(targets), 'run')}? This cannot be undone.")
+        return self._perform(targets), []
+
+    def _perform(self, targets: Sequence[RunTarget], *, visible: bool = True) -> BulkReport:
+        action = controls.action_named(self.action, **self.options)
+        with _progress(self.action, visible=visible) as advance:
+            return controls.perform_many(self.flows.engine, action, targets, self.rate, advance)
 
 
 @contextmanager
 def _progress(action: Action, *, visible: bool = True) -> Iterator[Callable[[int, int], None]]:
-    """A bar in a terminal; and, if the work is cut short, how far it came."""
+    """A bar in a terminal; and, if the work is interrupted, how far it came."""
     screen = console(stderr=True)
     columns = (bars.TextColumn(action), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
     hidden = not (visible and screen.is_terminal)
@@ -83,7 +81,7 @@ def _progress(action: Action, *, visible: bool = True) -> Iterator[Callable[[int
     try:
         with bar:
             yield lambda done, total: bar.update(task, completed=done, total=total)
-    except (KeyboardInterrupt, DatabaseUnavailable):
+    except KeyboardInterrupt:
         if done := int(bar.tasks[0].completed):
             remark(f"Stopped after {done:,} of {counted(int(bar.tasks[0].total or 0), 'run')}.")
         raise
@@ -103,7 +101,7 @@ def _report(order: _Order, report: BulkReport, runs: list[Run], filters: Filters
         remark(f"Would {order.action} {matched}.{more}" if filters else f"Would try to {order.action} {matched}.")
     elif report.done or filters:
         refused = f" {len(report.refused):,} refused." if report.refused else ""
-        remark(f"{_DONE[order.action]} {counted(len(report.done), 'run')}.{refused}")
+        remark(f"{controls.DONE[order.action].capitalize()} {counted(len(report.done), 'run')}.{refused}")
 
 
 def _operator() -> str | None:

@@ -3,8 +3,9 @@ import time
 
 import pytest
 
-from orchestrator import DatabaseUnavailable, controls
+from orchestrator import DatabaseUnavailable
 from orchestrator.cli import operating
+from orchestrator.targets import RunTarget
 from tests.cli.shop import Order
 
 NOWHERE = "01900000-0000-7000-8000-000000000000"
@@ -115,14 +116,14 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(cli, start):
 @pytest.mark.parametrize(("stop", "code"), [(KeyboardInterrupt(), 130), (DatabaseUnavailable("It is away."), 3)])
 def test_work_that_is_cut_short_says_how_far_it_came(cli, flows, start, statuses, monkeypatch, stop, code):
     ids = start(3, "slow")
-    act = controls.act
+    check = RunTarget.check
 
-    def act_until_the_last(engine, run_id, *arguments, **options):
-        if run_id == ids[2]:
+    def check_until_the_last(target, *arguments):
+        if target.run_id == ids[2]:
             raise stop
-        return act(engine, run_id, *arguments, **options)
+        check(target, *arguments)
 
-    monkeypatch.setattr(controls, "act", act_until_the_last)
+    monkeypatch.setattr(RunTarget, "check", check_until_the_last)
     assert "Stopped after 2 of 3 runs." in cli("resume", "--flow", "Order", code=code).stderr
     assert statuses(ids) == ["ready", "ready", "paused"]
 
@@ -137,6 +138,19 @@ def test_a_person_is_asked_before_what_cannot_be_undone(cli, start, statuses, mo
     assert statuses(ids) == ["cancelled"] * 2
     start(1)
     assert cli("cancel", "--flow", "Order", "--yes").stderr == "Cancelled 1 run.\n"
+
+
+def test_a_yes_is_for_the_runs_that_were_counted(cli, flows, start, statuses, monkeypatch):
+    ids = start(2)
+
+    def answer_slowly(question):
+        ids.extend(start(1))
+        flows.pause(ids[0], by="support")
+
+    monkeypatch.setattr(operating, "attended", lambda: True)
+    monkeypatch.setattr(operating, "confirm", answer_slowly)
+    assert "paused by support in the meantime" in cli("cancel", "--flow", "Order", "--force", code=1).stderr
+    assert statuses(ids) == ["paused", "cancelled", "waiting"]
 
 
 @pytest.mark.parametrize(
