@@ -24,7 +24,7 @@ from orchestrator.seeding import new_run
 from orchestrator_stores import events, inbox, limits
 from orchestrator_stores.columns import NAME_LENGTH, digest
 from orchestrator_stores.database import is_outage
-from orchestrator_stores.records import Letter, Phase, RunRow
+from orchestrator_stores.records import INHERITED, Letter, Phase, RunRow
 from orchestrator_stores.sessions import StepTransaction
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded, ends_task
 
@@ -255,7 +255,7 @@ class Attempt:
             "parent_id": run.id,
             "parent_visit": run.visit,
             "root_id": run.root_id,
-            "context": run.context,
+            **{name: getattr(run, name) for name in INHERITED},
         }
         return [
             new_run(

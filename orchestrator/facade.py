@@ -221,12 +221,13 @@ class Orchestrator:
         dedupe: Any = None,
         visit: int | None = None,
         session: Any = None,
+        by: str | None = None,
     ) -> bool:
         """Send a signal to one run. False if this `dedupe` has been sent before.
 
         >>> flows.signal(run.id, "approval", {"ok": True}, visit=run.visit)
         """
-        return signalling.signal(self.engine, id, name, payload, dedupe, visit, session)
+        return signalling.signal(self.engine, id, name, payload, dedupe, visit, session, by=by)
 
     def publish(
         self, name: str, payload: Any = None, *, key: Any = None, dedupe: Any = None, session: Any = None

@@ -35,3 +35,10 @@ def new_run_id() -> str:
     millis, nanos = divmod(time.time_ns(), 1_000_000)
     ordered = millis << 16 | 7 << 12 | nanos * 4096 // 1_000_000
     return str(UUID(int=ordered << 64 | 1 << 63 | int.from_bytes(os.urandom(8)) >> 2))
+
+
+def actor(by: object) -> str | None:
+    """A `by=` argument as the history keeps it."""
+    if by is None:
+        return None
+    return storable(str(by))[:NAME_LENGTH] or None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator import courier, names
@@ -18,20 +19,47 @@ from orchestrator_stores.columns import digest
 from orchestrator_stores.records import Letter, Post, RunRow
 
 
-def signal(engine: Engine, run_id: Any, name: str, payload: Any, dedupe: Any, visit: int | None, session: Any) -> bool:
+@dataclass(frozen=True, slots=True)
+class _Sending:
+    name: str
+    payload: Any
+    token: str | None
+    sender: str | None
+    session: Any
+
+
+def signal(
+    engine: Engine,
+    run_id: Any,
+    name: str,
+    payload: Any,
+    dedupe: Any,
+    visit: int | None,
+    session: Any,
+    *,
+    by: object = None,
+    answers: int | None = None,
+) -> bool:
+    """With `answers`, only if the run has still been sent exactly that many signals."""
     run_id, name = run_id_of(run_id), names.name(name, "A signal's name")
     dedupe = None if dedupe is None else names.key(dedupe, "dedupe")
     if visit is not None:
         whole(visit, 1, "visit", InvalidInput)
     # A dedupe belongs to the run that the sender named, whichever of its children takes the signal.
-    token = dedupe and digest(run_id, name, dedupe)
+    sending = _Sending(name, payload, dedupe and digest(run_id, name, dedupe), names.actor(by), session)
     while True:
         try:
-            return _signal(engine, run_id, name, payload, token, visit, session)
+            return _signal(engine, run_id, sending, visit, answers)
         except UnknownSignal:
             if not (child := _relayed_to(engine, run_id, name, visit)):
                 raise
-        run_id, visit = child, None
+        run_id, visit, answers = child, None, None
+
+
+def answers(engine: Engine, run_id: Any) -> int:
+    """How many signals the run has been sent."""
+    with engine.database.connect() as connection:
+        return inbox.count_signals(connection, run_id_of(run_id))
 
 
 def _relayed_to(engine: Engine, run_id: str, name: str, visit: int | None) -> str | None:
@@ -45,11 +73,9 @@ def _relayed_to(engine: Engine, run_id: str, name: str, visit: int | None) -> st
     return child
 
 
-def _signal(
-    engine: Engine, run_id: str, name: str, payload: Any, token: str | None, visit: int | None, session: Any
-) -> bool:
-    database = engine.database
-    with writing(engine, session) as unit:
+def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, answers: int | None) -> bool:
+    database, name, token = engine.database, sending.name, sending.token
+    with writing(engine, sending.session) as unit:
         now = database.now()
         # A caller's transaction locks no run: it may hold the hero, which the run's step may be waiting for.
         # A dedupe may have to wait for such a transaction, so then the lock is taken only after the insert.
@@ -60,10 +86,12 @@ def _signal(
         if run is None:
             raise not_found(run_id)
         awaited = _awaited(engine, run, name)
-        text = encode_payload(awaited.adapter, payload, engine.bounds, f"The payload of signal {name!r}")
+        text = encode_payload(awaited.adapter, sending.payload, engine.bounds, f"The payload of signal {name!r}")
         if token and unit.latest(lambda connection: inbox.has_seen(connection, token)):
             return False
-        letter = Letter(run_id, Post.SIGNAL, name, text, _visit_for(run, awaited, visit), token)
+        if answers is not None and unit.latest(lambda connection: inbox.count_signals(connection, run_id)) != answers:
+            raise _already_answered(run)
+        letter = Letter(run_id, Post.SIGNAL, name, text, _visit_for(run, awaited, visit), token, sending.sender)
         if not inbox.post_once(unit.connection, letter, now):
             return False
         if unit.joined:
@@ -73,10 +101,16 @@ def _signal(
             run = checkpoints.lock(unit.connection, run_id)
             if run is None:
                 raise not_found(run_id)
+            if answers is not None and inbox.count_signals(unit.connection, run_id) != answers + 1:
+                raise _already_answered(run)
             _check_taken(run, name, visit, letter.visit)
         if transition := courier.read_letters(engine, unit.connection, run)[0]:
             unit.after_commit(lambda: courier.dispatch(engine, transition))
     return True
+
+
+def _already_answered(run: RunRow) -> StaleSignal:
+    return StaleSignal(f"Run {run.id} was already answered since you looked at it. Look at it again.")
 
 
 def _awaited(engine: Engine, run: RunRow, name: str) -> Signal:

@@ -23,7 +23,7 @@ from orchestrator.state import FlowCodec
 from orchestrator.writing import Writing, step_of, writing
 from orchestrator_stores import checkpoints, inbox, queries
 from orchestrator_stores.columns import digest
-from orchestrator_stores.records import Entry, Phase, RunRow
+from orchestrator_stores.records import INHERITED, Entry, Phase, RunRow
 
 POLICIES = ("reject", "ignore", "replace", "allow")
 
@@ -158,7 +158,7 @@ def restart(engine: Engine, run_id: str, step: str | None, by: str | None, *, on
     state = plan.codec.dump(plan.codec.load(old.state or "", old.version))
     home = old.home or {}
     seed = Seed(plan, state, home.get("queue"), old.priority, home.get("timeout"), home.get("label"))
-    kept = ("context", "hero_type", "hero_id", "hero_model", "run_key", "schedule", "scheduled_for")
+    kept = (*INHERITED, "hero_type", "hero_id", "hero_model", "run_key", "schedule", "scheduled_for")
     fields: dict[str, Any] = {name: getattr(old, name) for name in kept} | {"step": spec.name}
     if brood := old.brood.get("before") if old.brood and position.spawned_here(old) else old.brood:
         fields["brood"] = {**brood, "ended": brood["total"], "stuck": 0}

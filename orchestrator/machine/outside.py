@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, assert_never
 
+from orchestrator import redaction
 from orchestrator.errors import InvalidTransition
 from orchestrator.machine import happenings as on
 from orchestrator.machine import position
@@ -190,7 +191,9 @@ def _mail(draft: Draft, letter: Letter) -> None:
     run, name = draft.run, letter.name or ""
     # An event is for the visit that subscribed, and that visit may have stopped waiting without being over yet.
     wanted = position.takes(run, name, letter.visit) and (letter.kind is Post.SIGNAL or run.subscribed)
-    draft.record("signal", "received" if wanted else "unused", detail=name)
+    draft.record(
+        "signal", "received" if wanted else "unused", detail=name, actor=letter.sender, output=_shown(draft, letter)
+    )
     if wanted and letter.id is not None:
         mail = run.mail or {}
         run.mail = {**mail, name: mail.get(name, 0) + 1}
@@ -199,6 +202,15 @@ def _mail(draft: Draft, letter: Letter) -> None:
         maybe = draft.spec is None and run.listening and run.phase is Phase.TICK
         if (maybe or position.signalled(run)) and not run.ticket:
             draft.wake()
+
+
+def _shown(draft: Draft, letter: Letter) -> str | None:
+    """The payload as the history keeps it: without redacted values."""
+    names = {*(draft.run.home or {}).get("redacted", ()), *(draft.plan.redacted if draft.plan else ())}
+    if letter.payload is None or not names:
+        return letter.payload
+    payload = json.loads(letter.payload)
+    return json.dumps(redaction.mask(payload, names, redaction.secrets(names, payload)))
 
 
 def _cancel_letter(draft: Draft, news: dict[str, Any]) -> None:

@@ -14,8 +14,9 @@ from orchestrator_stores.records import Letter, Post, Transition
 from orchestrator_stores.schema import inbox
 
 BATCH = 500
+_SHOWN_PAYLOAD = 4000  # characters, up to which the history keeps a copy
 FOR_STEPS = (Post.SIGNAL, Post.EVENT)
-_FIELDS = ("run_id", "kind", "name", "payload", "visit", "dedupe", "id")
+_FIELDS = ("run_id", "kind", "name", "payload", "visit", "dedupe", "sender", "id")
 
 # Built once, since building a statement costs more than running it.
 _INSERT = inbox.insert()
@@ -23,7 +24,8 @@ _OF_RUN = inbox.c.run_id == sa.bindparam("run")
 _AMONG = inbox.c.id.in_(sa.bindparam("ids", expanding=True))
 _HELD = sa.and_(_OF_RUN, inbox.c.state == "held", inbox.c.name.in_(sa.bindparam("names", expanding=True)))
 _IN_ORDER = (inbox.c.delivery, inbox.c.id)
-_NEWS = sa.case((sa.and_(*(inbox.c.kind != kind.value for kind in FOR_STEPS)), inbox.c.payload))
+_SHORT = sa.func.char_length(sa.cast(inbox.c.payload, sa.Text)) <= _SHOWN_PAYLOAD
+_NEWS = sa.case((sa.or_(inbox.c.kind.not_in([sa.literal(kind.value) for kind in FOR_STEPS]), _SHORT), inbox.c.payload))
 _UNDELIVERED = (
     sa.select(*(_NEWS if name == "payload" else inbox.c[name] for name in _FIELDS))
     .where(_OF_RUN, inbox.c.state == "new")
@@ -67,8 +69,14 @@ def has_seen(connection: sa.Connection, dedupe: str) -> bool:
     return connection.execute(sa.select(inbox.c.id).where(inbox.c.dedupe == dedupe)).first() is not None
 
 
+def count_signals(connection: sa.Connection, run_id: str) -> int:
+    """How many signals a run has been sent, used or not."""
+    sent = sa.select(sa.func.count()).where(inbox.c.run_id == run_id, inbox.c.kind == Post.SIGNAL.value)
+    return connection.execute(sent).scalar_one()
+
+
 def undelivered(connection: sa.Connection, run_id: str) -> list[Letter]:
-    """A run's oldest new letters, without the payloads of signals and events, which may be large."""
+    """A run's oldest new letters, without the large payloads of signals and events."""
     return _read(connection.execute(_UNDELIVERED, {"run": run_id}))
 
 

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from orchestrator_stores.columns import MYSQL
 from orchestrator_stores.errors import DatabaseUnavailable
 
-HEAD = "0001"
+HEAD = "0002"
 VERSION_TABLE = "orchestrator_version"
 
 _ADVISORY_LOCK = 0x6F726368

@@ -49,7 +49,7 @@ class Phase(StrEnum):
 class RunRow:
     """One run: its checkpoint. `state`, `context` and `result` are JSON text.
 
-    The fields after `ended_at` are the engine's own bookkeeping and share the `memo` column. None of them grows
+    The fields from `failures` on are the engine's own bookkeeping and share the `memo` columns. None of them grows
     with the steps taken. Their values are replaced, never changed in place, so a shallow copy is a snapshot.
     """
 
@@ -101,6 +101,10 @@ class RunRow:
     entered_at: datetime | None = None
     deadline_at: datetime | None = None
     ended_at: datetime | None = None
+    headers: str | None = None  # the Celery headers of its start
+    schema_map: str | None = None  # the `schema_translate_map` of its start
+    hidden: str | None = None  # redacted values that it was handed by another run
+    wait_digest: str | None = None  # of the events that its step waited for when it subscribed
 
     failures: int = 0  # of the retry budget
     crashes: int = 0
@@ -132,6 +136,17 @@ class RunRow:
     hero_model: str | None = None
     home: dict[str, Any] | None = None  # queue, timeout and label given at the start
     trace: dict[str, str] | None = None
+    topics: list[list[str]] | None = None  # the name and topic of each event that it has subscribed to
+    alive_since: float | None = None  # when the first of the runs that this one restarts began
+    interrupted: dict[str, Any] | None = None  # the move and result of a completed step that a cancel overrode
+    carried: dict[str, Any] | None = None  # the spawn of an earlier run whose children this one goes on with
+    seed: str | None = None  # a digest of what a child was spawned with
+    first_state: str | None = None  # of a child that may be compensated, and must then begin anew
+    unknown: dict[str, dict[str, Any]] | None = None  # keys that a newer release wrote, by column
+
+
+# What the runs that come from a run take over from it: its children and its restarts.
+INHERITED = ("context", "headers", "schema_map", "hidden")
 
 
 @dataclass(slots=True)
@@ -183,6 +198,7 @@ class Letter:
     payload: str | None = None
     visit: int | None = None
     dedupe: str | None = None
+    sender: str | None = None
     id: int | None = None
 
 

@@ -80,6 +80,11 @@ runs = _table(
     sa.Column("deadline_at", Instant),
     sa.Column("ended_at", Instant),
     sa.Column("memo", json_text(), nullable=False),
+    sa.Column("headers", json_text()),
+    sa.Column("schema_map", json_text()),
+    sa.Column("hidden", json_text()),
+    sa.Column("wait_digest", ascii_id(16)),
+    sa.Column("memo2", json_text()),  # the keys that 0.1.0 does not know, and would drop from `memo`
     sa.CheckConstraint(
         "(status IN ('ready', 'running', 'waiting', 'paused') AND ended_at IS NULL) "
         "OR (status IN ('finished', 'failed', 'cancelled') AND ended_at IS NOT NULL)",
@@ -138,6 +143,9 @@ inbox = _table(
     sa.Column("delivery", sa.BigInteger),
     sa.Column("created_at", Instant, nullable=False),
     sa.Column("pending_since", Instant),
+    sa.Column("sender", Name),
+    sa.Column("event_id", sa.BigInteger),  # of the keyed event that this is a copy of
+    _sparse("inbox_event", "run_id", "event_id", where="event_id"),
     sa.Index("orchestrator_inbox_run", "run_id", "state", "delivery", "id"),
     _sparse("inbox_pending", "pending_since", where="pending_since"),
     _sparse("inbox_dedupe", "dedupe", where="dedupe", unique=True),
@@ -153,6 +161,9 @@ events = _table(
     sa.Column("dedupe", ascii_id(64)),
     sa.Column("state", sa.String(8), nullable=False),
     sa.Column("created_at", Instant, nullable=False),
+    sa.Column("routed_at", Instant),
+    sa.Column("last_run_id", ascii_id()),  # the newest run at `routed_at`
+    sa.Column("takers", sa.Integer),  # how many runs hold a copy of it, or have used one
     sa.Index("orchestrator_events_topic", "topic", "state"),
     sa.Index("orchestrator_events_state", "state", "created_at"),
     _sparse("events_dedupe", "dedupe", where="dedupe", unique=True),
@@ -167,6 +178,13 @@ subscriptions = _table(
     sa.Column("topic", ascii_id(64), nullable=False),
     sa.Index("orchestrator_subscriptions_run", "run_id"),
     sa.Index("orchestrator_subscriptions_topic", "topic", "id"),
+)
+
+starts = _table(
+    "starts",
+    sa.Column("dedupe", ascii_id(64), primary_key=True),
+    sa.Column("run_id", ascii_id(), nullable=False),
+    sa.Index("orchestrator_starts_run", "run_id"),
 )
 
 workers = _table(

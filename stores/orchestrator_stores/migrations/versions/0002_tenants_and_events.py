@@ -1,0 +1,54 @@
+"""Adds only nullable columns and new tables, so that 0.1.0 processes keep working while a deploy is under way."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+from orchestrator_stores.columns import Instant, ascii_id, json_text
+
+revision = "0002"
+down_revision = "0001"
+
+Name = sa.String(255)
+
+
+def _add(table: str, *columns: sa.Column[Any]) -> None:
+    for column in columns:
+        op.add_column(f"orchestrator_{table}", column)
+
+
+def _table(name: str, *items: Any) -> None:
+    op.create_table(f"orchestrator_{name}", *items, mysql_charset="utf8mb4", mysql_collate="utf8mb4_bin")
+
+
+def upgrade() -> None:
+    _add(
+        "runs",
+        sa.Column("headers", json_text()),
+        sa.Column("schema_map", json_text()),
+        sa.Column("hidden", json_text()),
+        sa.Column("wait_digest", ascii_id(16)),
+        sa.Column("memo2", json_text()),
+    )
+    _add("inbox", sa.Column("sender", Name), sa.Column("event_id", sa.BigInteger))
+    copied = sa.text("event_id IS NOT NULL")
+    op.create_index(
+        "orchestrator_inbox_event",
+        "orchestrator_inbox",
+        ["run_id", "event_id"],
+        postgresql_where=copied,
+        sqlite_where=copied,
+    )
+    _add(
+        "events",
+        sa.Column("routed_at", Instant),
+        sa.Column("last_run_id", ascii_id()),
+        sa.Column("takers", sa.Integer),
+    )
+    _table(
+        "starts",
+        sa.Column("dedupe", ascii_id(64), primary_key=True),
+        sa.Column("run_id", ascii_id(), nullable=False),
+    )
+    op.create_index("orchestrator_starts_run", "orchestrator_starts", ["run_id"])
