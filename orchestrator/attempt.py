@@ -15,7 +15,7 @@ from orchestrator.context import StepContext
 from orchestrator.definition import Code, Definition, StepSpec, Timing
 from orchestrator.durations import moment
 from orchestrator.engine import Engine
-from orchestrator.errors import StateError, StepMisuse, StepTimeout
+from orchestrator.errors import RetryLater, StateError, StepMisuse, StepTimeout
 from orchestrator.machine import happenings as on
 from orchestrator.machine import position
 from orchestrator.options import Event, Limit
@@ -345,4 +345,5 @@ class Attempt:
                 fault.message if isinstance(error, StepMisuse | StateError) else f"Loading the state raised {fault}."
             )
             return on.Halted(f"{cause_text} Deploy a fix and resume the run, or cancel it.", fault, hook)
-        return on.Raised(fault, hook, self.spec.retry.covers(error))
+        not_before = error.retry_after if isinstance(error, RetryLater) else 0.0
+        return on.Raised(fault, hook, self.spec.retry.covers(error), not_before=not_before)

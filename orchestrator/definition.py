@@ -84,6 +84,7 @@ class Definition:
     finalizer: str | None = None
     missing: Callable[[RunRow], str | None] | None = None
     relay: Callable[[RunRow, str], str | None] | None = None  # the child that takes a signal in the run's place
+    why_not_start: Callable[[], str | None] | None = None  # such as a pipeline that has been turned off
     redacted: frozenset[str] = frozenset()  # names of fields
     source: Any = None  # the Flow class, or the pipeline
 

@@ -96,6 +96,12 @@ class NonRetryable(Exception):
     """
 
 
+class RetryLater(Exception):
+    """A failure whose retry must wait at least `retry_after` seconds, as a server's `Retry-After` asks."""
+
+    retry_after: float = 0.0
+
+
 class StepTimeout(Exception):
     """An attempt ran past its `timeout`. It is retried only when `Retry(on=...)` names this class."""
 

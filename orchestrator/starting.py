@@ -145,6 +145,8 @@ def restart(engine: Engine, run_id: str, step: str | None, by: str | None, *, on
     if old.compensated and step is None:
         raise InvalidTransition(f"Run {old.id} was compensated, so its steps are undone. Name the step to restart at.")
     plan = engine.registry.find(old) or engine.registry.named(old.flow)
+    if plan.why_not_start and (reason := plan.why_not_start()):
+        raise InvalidTransition(reason)
     spec = plan.find(step or old.step)
     if spec is None or spec.name == plan.finalizer:
         name = step or old.step

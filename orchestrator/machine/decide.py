@@ -53,7 +53,7 @@ def decide(
     if draft.cancelling and not new.status.ended and not position.doomed(new):
         draft.leave(draft.cancelling)
     elif request and request["to"] == "pause" and new.status in (Status.READY, Status.WAITING):
-        draft.pause(request["reason"])
+        draft.pause_on_request(request["reason"])
     return draft.finish()
 
 
@@ -287,7 +287,7 @@ def _raised(draft: Draft, happened: on.Raised) -> None:
     once = spec.at_most_once and hook in (None, "on_enter", "after")
     where = f"{run.step}'s {hook}" if hook else run.step
     if happened.retryable and not once and run.failures <= spec.retry.max_retries:
-        wait = spec.retry.wait(run.failures, f"{run.id}/{run.visit}")
+        wait = max(spec.retry.wait(run.failures, f"{run.id}/{run.visit}"), happened.not_before)
         draft.again(wait, f"Retry {run.failures} of {spec.retry.max_retries}, after {where} raised {fault}")
     elif once or run.phase in (Phase.UNDO, Phase.UNWIND) or spec.retry.then == "pause":
         remedy = "Check whether its effect happened" if once else "Fix the cause"

@@ -82,6 +82,11 @@ class Draft:
         self.run.paused_from = source
         self.keeps_ticket = False
 
+    def pause_on_request(self, reason: str) -> None:
+        """An operator's pause. The run no longer counts under the error of a retry that it was waiting for."""
+        self.pause(reason)
+        self.run.error_type = None
+
     def _become(self, status: Status, due_at: datetime | None, reason: str | None) -> None:
         run = self.run
         run.status, run.due_at, run.reason, run.paused_from = status, due_at, reason, None

@@ -55,6 +55,7 @@ class Raised:
     hook: str | None
     retryable: bool
     recorded: bool = False  # a timeout that the sweeper has already written to the history
+    not_before: float = 0.0  # the least wait before a retry, in seconds
 
 
 @dataclass(frozen=True, slots=True)

@@ -70,7 +70,7 @@ def _pause(draft: Draft, happened: on.Pause) -> None:
     if run.status is Status.RUNNING:
         run.request, run.reason = {"to": "pause", "reason": reason}, "It will pause when this attempt ends."
     else:
-        draft.pause(reason)
+        draft.pause_on_request(reason)
 
 
 def _resume(draft: Draft, happened: on.Resume) -> None:

@@ -187,6 +187,13 @@ starts = _table(
     sa.Index("orchestrator_starts_run", "run_id"),
 )
 
+# Console sessions that were signed out, until their cookie would have expired.
+ended_sessions = _table(
+    "ended_sessions",
+    sa.Column("id", ascii_id(64), primary_key=True),
+    sa.Column("expires_at", Instant, nullable=False),
+)
+
 workers = _table(
     "workers",
     sa.Column("id", ascii_id(), primary_key=True),

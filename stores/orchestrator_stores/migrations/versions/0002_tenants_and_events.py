@@ -52,3 +52,17 @@ def upgrade() -> None:
         sa.Column("run_id", ascii_id(), nullable=False),
     )
     op.create_index("orchestrator_starts_run", "orchestrator_starts", ["run_id"])
+    _table(
+        "ended_sessions",
+        sa.Column("id", ascii_id(64), primary_key=True),
+        sa.Column("expires_at", Instant, nullable=False),
+    )
+    _clear_errors_of_runs_paused_by_hand()
+
+
+def _clear_errors_of_runs_paused_by_hand() -> None:
+    """0.1.0 left a retry's error on them, so that resuming the runs with that error released them too."""
+    runs = sa.table("orchestrator_runs", sa.column("status"), sa.column("error_type"), sa.column("memo"))
+    by_its_attempt = sa.cast(runs.c.memo, sa.Text).like('%"paused_from": "attempt"%')
+    paused = sa.and_(runs.c.status == "paused", runs.c.error_type != "UnknownCode", ~by_its_attempt)
+    op.execute(runs.update().where(paused).values(error_type=sa.null()))
