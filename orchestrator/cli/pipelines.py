@@ -14,8 +14,10 @@ from orchestrator.cli.operating import _operator
 from orchestrator.cli.output import counted, json_option, print_json, print_table, remark
 from orchestrator.cli.text import inert, line
 from orchestrator.facade import Orchestrator
-from orchestrator.pipelines import Fault, InvalidPipeline, json_schema
+from orchestrator.pipelines import Fault, json_schema
 from orchestrator.pipelines.naming import id_for
+
+_Found = list[tuple[Path, Fault]]
 
 _files = click.argument(
     "files", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
@@ -51,9 +53,9 @@ def add(flows: Orchestrator, files: Sequence[Path], pipeline_id: str | None, as_
     if pipeline_id is None and Path("-") in files:
         raise Failure("A pipeline on standard input needs --id.")
     texts = [_read(flows, path) for path in files]
-    faults = [(path, fault) for path, text in zip(files, texts, strict=True) for fault in _faults(flows, text)]
-    for path, fault in faults:
-        remark(f"{path}:{fault.line}: {fault.message}")
+    faults, warnings = _check(flows, files, texts)
+    for report in _reports(faults, warnings):
+        remark(report)
     if faults:
         raise Failure(f"Nothing was saved: {counted(len(faults), 'fault')}.")
     saved = [flows.pipelines.save(id, text, by=_operator(), **settings) for id, text in zip(ids, texts, strict=True)]
@@ -99,18 +101,54 @@ def show(flows: Orchestrator, pipeline_id: str, version: int | None) -> None:
 
 
 @pipeline.command()
+@click.argument("pipeline_id", metavar="ID")
+@pass_flows
+def activate(flows: Orchestrator, pipeline_id: str) -> None:
+    """Let a pipeline start jobs again."""
+    click.echo(f"{flows.pipelines.set_active(pipeline_id, True).id} is active.")
+
+
+@pipeline.command()
+@click.argument("pipeline_id", metavar="ID")
+@pass_flows
+def deactivate(flows: Orchestrator, pipeline_id: str) -> None:
+    """Stop a pipeline from starting jobs. Those that have started go on."""
+    click.echo(f"{flows.pipelines.set_active(pipeline_id, False).id} is inactive.")
+
+
+@pipeline.command()
+@click.argument("pipeline_id", metavar="ID")
+@pass_flows
+def delete(flows: Orchestrator, pipeline_id: str) -> None:
+    """Delete a pipeline that has no live jobs. Its ended jobs can still be read."""
+    flows.pipelines.delete(pipeline_id)
+    click.echo(f"Deleted {pipeline_id}.")
+
+
+@pipeline.command()
+@click.argument("job_id", metavar="JOB")
+@pass_flows
+def rerun(flows: Orchestrator, job_id: str) -> None:
+    """Start a job of the latest version with the inputs of an ended job, and print its id."""
+    click.echo(flows.pipelines.rerun(job_id, by=_operator()).id)
+
+
+@pipeline.command()
 @_files
 @json_option
 def validate(files: Sequence[Path], as_json: bool) -> None:
-    """Report every fault with its line, and exit with 2 if there is one. It needs no database."""
+    """Report every fault and warning with its line, and exit with 2 if there is a fault. It needs no database."""
     flows = current_flows()
-    faults = [(path, fault) for path in files for fault in _faults(flows, _read(flows, path))]
+    faults, warnings = _check(flows, files, [_read(flows, path) for path in files])
     if as_json:
         print_json([{"file": str(path), **fault._asdict()} for path, fault in faults])
+        for report in _reports([], warnings):
+            remark(report)
     else:
-        for path, fault in faults:
-            click.echo(line(f"{path}:{fault.line}: {fault.message}"))
-        remark(f"{counted(len(faults), 'fault')} in {counted(len(files), 'file')}.")
+        for report in _reports(faults, warnings):
+            click.echo(line(report))
+        also = f" and {counted(len(warnings), 'warning')}" if warnings else ""
+        remark(f"{counted(len(faults), 'fault')}{also} in {counted(len(files), 'file')}.")
     if faults:
         click.get_current_context().exit(Exit.USAGE)
 
@@ -128,9 +166,17 @@ def _read(flows: Orchestrator, path: Path) -> bytes:
     return text
 
 
-def _faults(flows: Orchestrator, text: bytes) -> list[Fault]:
-    try:
-        flows.pipelines.validate(text)
-    except InvalidPipeline as error:
-        return error.faults
-    return []
+def _check(flows: Orchestrator, files: Sequence[Path], texts: Sequence[bytes]) -> tuple[_Found, _Found]:
+    """The faults and the warnings of all the files."""
+    faults: _Found = []
+    warnings: _Found = []
+    for path, text in zip(files, texts, strict=True):
+        findings = flows.pipelines.check(text)
+        faults += [(path, fault) for fault in findings.faults]
+        warnings += [(path, warning) for warning in findings.warnings]
+    return faults, warnings
+
+
+def _reports(faults: _Found, warnings: _Found) -> list[str]:
+    reports = [f"{path}:{fault.line}: {fault.message}" for path, fault in faults]
+    return reports + [f"{path}:{warning.line}: warning: {warning.message}" for path, warning in warnings]

@@ -4,6 +4,7 @@ from orchestrator.pipelines.attempt import Attempt
 from orchestrator.pipelines.errors import (
     ExpressionError,
     Fault,
+    Findings,
     InvalidPipeline,
     TaskFailed,
     TaskRefused,
@@ -14,6 +15,7 @@ from orchestrator.pipelines.handlers import Evaluation
 from orchestrator.pipelines.limits import Limits
 from orchestrator.pipelines.model import Pipeline
 from orchestrator.pipelines.registry import Handlers
+from orchestrator.pipelines.saved import PipelineChanged
 from orchestrator.pipelines.schema import json_schema
 from orchestrator.pipelines.validation import parse_pipeline
 
@@ -22,10 +24,12 @@ __all__ = [
     "Evaluation",
     "ExpressionError",
     "Fault",
+    "Findings",
     "Handlers",
     "InvalidPipeline",
     "Limits",
     "Pipeline",
+    "PipelineChanged",
     "Scope",
     "TaskFailed",
     "TaskRefused",

@@ -10,66 +10,36 @@ from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import sqlalchemy as sa
-from pydantic import BaseModel
 
-from orchestrator import controls, names, starting
+from orchestrator import controls, names, reading, starting
 from orchestrator.definition import Definition, Seed
 from orchestrator.durations import Duration
 from orchestrator.engine import Engine, log
 from orchestrator.errors import InvalidInput, InvalidTransition, UnknownFlow, nearest
 from orchestrator.options import whole
-from orchestrator.pipelines import naming, triggers
+from orchestrator.pipelines import naming, reruns, triggers
 from orchestrator.pipelines.compiler import Compiled
-from orchestrator.pipelines.errors import InvalidPipeline
+from orchestrator.pipelines.errors import Findings, InvalidPipeline
 from orchestrator.pipelines.expressions import Scope
-from orchestrator.pipelines.job import Job
+from orchestrator.pipelines.job import Job, JobCodec
 from orchestrator.pipelines.joblog import JobLog
 from orchestrator.pipelines.limits import Limits
-from orchestrator.pipelines.model import Input, Pipeline
+from orchestrator.pipelines.model import Input, Pipeline, Subflow
 from orchestrator.pipelines.reading import Document, read_yaml
 from orchestrator.pipelines.registry import Handlers
-from orchestrator.pipelines.validation import as_stored, parse_pipeline, pipeline_of
+from orchestrator.pipelines.saved import PipelineChanged, SavedPipeline, SavedVersion, revision_of, saved_pipeline
+from orchestrator.pipelines.validation import as_stored, check_pipeline, parse_pipeline, pipeline_of
 from orchestrator.scheduling import Schedule
 from orchestrator.snapshots import Run, snapshot
 from orchestrator.timetables import Timetable
+from orchestrator_stores import jobs, schedules
 from orchestrator_stores import pipelines as store
-from orchestrator_stores import schedules
 from orchestrator_stores.database import Database
 from orchestrator_stores.pipelines import PipelineRow, VersionRow
 
+__all__ = ["Pipelines", "SavedPipeline", "SavedVersion"]
+
 _KEPT_VERSIONS = 256
-
-
-class SavedPipeline(BaseModel, frozen=True):
-    """A pipeline's settings and one version of its text. `trigger` is "manual", "cron", "every" or "at"."""
-
-    id: str
-    version: int
-    name: str | None
-    description: str | None
-    active: bool
-    trigger: str
-    schedule: str | None
-    timezone: str | None
-    created_at: datetime
-    updated_at: datetime
-    text: str | None = None
-    saved_by: str | None = None
-
-
-class SavedVersion(BaseModel, frozen=True):
-    """One save of a pipeline's text."""
-
-    version: int
-    saved_by: str | None
-    created_at: datetime
-
-
-def _saved(row: PipelineRow, version: VersionRow | None = None) -> SavedPipeline:
-    same = {name: getattr(row, name) for name in SavedPipeline.model_fields if hasattr(row, name)}
-    if version:
-        same |= {"version": version.version, "text": version.source, "saved_by": version.saved_by}
-    return SavedPipeline(**same, trigger=row.trigger_kind, schedule=row.trigger_when)
 
 
 class Pipelines:
@@ -96,6 +66,10 @@ class Pipelines:
         """Check a pipeline against this application's handlers, or raise `InvalidPipeline`. It needs no database."""
         return parse_pipeline(text, self.handlers, limits=self.limits)
 
+    def check(self, text: str | bytes) -> Findings:
+        """A pipeline's `faults`, which stop a save, and its `warnings`, which do not. It needs no database."""
+        return check_pipeline(text, self.handlers, self.limits)
+
     def save(
         self,
         id: str,
@@ -111,12 +85,13 @@ class Pipelines:
         timezone: str | None = None,
         by: str | None = None,
         expect_version: int | None = None,
+        expect_revision: str | None = None,
     ) -> SavedPipeline:
         """Save `text` as the pipeline's next version. Jobs keep the version that they started with.
 
         What is left out stays as it was, the text included. `manual=True` removes the schedule. An inactive pipeline
-        starts no jobs. Raises `InvalidPipeline` with every fault, or `InvalidInput`; and `InvalidTransition` unless the
-        latest version is `expect_version`, where 0 is a new pipeline.
+        starts no jobs. Raises `InvalidPipeline` with every fault, or `InvalidInput`; and `PipelineChanged` unless the
+        latest version is `expect_version`, where 0 is a new pipeline, and the `revision` is `expect_revision`.
 
         >>> flows.pipelines.save("report", text, cron="0 9 * * MON-FRI", timezone="Asia/Seoul")
         """
@@ -126,17 +101,18 @@ class Pipelines:
             raise InvalidInput(f"A pipeline is saved from its YAML as text or bytes, not {type(text).__name__}.")
         document = None if text is None else read_yaml(text, self.limits)
         pipeline = pipeline_of(document, self.handlers) if document else None
-        if pipeline is None:
+        if pipeline is None and expect_revision is None:
             self._row(id)
         now = self.engine.database.now()
         with self.engine.database.transaction() as connection:
             old = store.lock(connection, id, now)
-            if expect_version not in (None, old.version):
-                raise InvalidTransition(
-                    f"The pipeline {id!r} is at version {old.version}, not {expect_version}. Read it again."
-                )
-            row = replace(old, **changes, updated_at=now, version=old.version + (document is not None))
-            if row.trigger_kind != "manual":
+            _check_unchanged(connection, old, expect_version, expect_revision)
+            if not (document or old.version):
+                raise UnknownFlow(f"There is no pipeline {id!r}. Save it first.")
+            version = store.last_version(connection, id) + 1 if document else old.version
+            row = replace(old, **changes, updated_at=now, version=version)
+            # Turning a pipeline off must work even if its text or its trigger cannot be read here.
+            if row.trigger_kind != "manual" and (document or changes != {"active": False}):
                 self._reschedule(connection, old, row, pipeline or self._read(connection, id, row.version), now)
             store.update(connection, row)
             if document:
@@ -144,18 +120,67 @@ class Pipelines:
                 store.add_version(
                     connection, VersionRow(id, row.version, document.text, values, controls.actor(by), now)
                 )
-            return _saved(row, store.read_version(connection, id, row.version))
+            return saved_pipeline(row, store.read_version(connection, id, row.version))
+
+    def set_active(self, id: str, active: bool, *, expect_revision: str | None = None) -> SavedPipeline:
+        """Turn a pipeline on or off. Its text and its other settings stay as they are."""
+        return self.save(id, active=active, expect_revision=expect_revision)
+
+    def delete(self, id: str, *, expect_revision: str | None = None) -> None:
+        """Remove a pipeline and its schedule. Its ended jobs can still be read.
+
+        Raises `InvalidTransition` with the reason that `why_not_delete` gives.
+        """
+        id = naming.checked_id(id)
+        if reason := self.why_not_delete(id):
+            raise InvalidTransition(reason)
+        now = self.engine.database.now()
+        with self.engine.database.transaction() as connection:
+            _check_unchanged(connection, store.lock(connection, id, now), None, expect_revision)
+            store.delete(connection, id)
+            schedules.forget(connection, naming.flow_name(id))
+
+    def why_not_delete(self, id: str) -> str | None:
+        """What still needs the pipeline, if anything: its live jobs, or active pipelines that name it as a subflow."""
+        id = self._row(id).id
+        with self.engine.database.connect() as connection:
+            live, rows = jobs.live_count(connection, id), store.read_all(connection)
+        if live:
+            count = "1 live job" if live == 1 else f"{live:,} live jobs"
+            return f"The pipeline {id!r} has {count}. Turn it off, and cancel its jobs or let them end."
+        callers = [repr(row.id) for row in rows if row.active and row.id != id and id in self._subflows_of(row)]
+        if callers:
+            return f"The pipeline {id!r} is a subflow of {', '.join(callers)}. Remove it there first."
+        return None
+
+    def why_not_start(self, id: str) -> str | None:
+        """Why the pipeline starts and restarts no jobs, if it is inactive or deleted."""
+        with self.engine.database.connect() as connection:
+            row = store.read(connection, naming.checked_id(id))
+        if row is None:
+            return f"The pipeline {id!r} has been deleted, so it starts no jobs. Save it again first."
+        return None if row.active else _inactive(row)
+
+    def next_time(self, id: str) -> datetime | None:
+        """When its schedule is next due. None if it is manual or inactive, or if its one time has passed."""
+        row = self._row(id)
+        if not row.active or row.trigger_kind == "manual":
+            return None
+        with self.engine.database.connect() as connection:
+            progress = schedules.read_all(connection).get(naming.flow_name(row.id))
+        since = progress.handled_until if progress else self.engine.database.now()
+        return next((schedule.times.after(since) for schedule in self.schedules([row])), None)
 
     def get(self, id: str, version: int | None = None) -> SavedPipeline:
         """A pipeline with the text of this version, by default the latest. Raises `UnknownFlow`."""
         row = self._row(id)
         with self.engine.database.connect() as connection:
-            return _saved(row, store.read_version(connection, row.id, _number(row, version)))
+            return saved_pipeline(row, store.read_version(connection, row.id, _number(row, version)))
 
     def list(self) -> Sequence[SavedPipeline]:
         """Every pipeline, by id, without its text."""
         with self.engine.database.connect() as connection:
-            return [_saved(row) for row in store.read_all(connection)]
+            return [saved_pipeline(row) for row in store.read_all(connection)]
 
     def versions(self, id: str, limit: int | None = 100) -> Sequence[SavedVersion]:
         """Who saved each version and when, newest first."""
@@ -184,14 +209,37 @@ class Pipelines:
         where = starting.Placement(context, delay, queue, priority)
         return snapshot(starting.start(self.engine, self.seed(id, inputs), where, hero, key, on_duplicate, session))
 
+    def rerun(
+        self, job_id: str, *, expect_revision: str | None = None, by: str | None = None, once: bool = False
+    ) -> Run:
+        """Start a job of the latest version with an ended job's inputs, hero, key and context.
+
+        With `once`, a job that has been restarted or rerun before is refused.
+        """
+        old = reading.load(self.engine, job_id)
+        if not naming.is_job(old.flow):
+            raise InvalidInput(f"Run {old.id} is not a pipeline's job. Restart it instead.")
+        if not old.status.ended:
+            raise InvalidTransition(f"Cannot run job {old.id} again: it is {old.status}. Cancel it first.")
+        id = naming.id_in(old.flow)
+        if reason := self.why_not_start(id):
+            raise InvalidTransition(reason)
+        row = self._row(id)
+        with self.engine.database.connect() as connection:
+            _check_unchanged(connection, row, None, expect_revision)
+        seed = self._seed(row, JobCodec(self.engine).load(old.state or "", old.version).inputs, 0)
+        return snapshot(reruns.rerun(self.engine, old, seed, controls.actor(by), once=once))
+
     def seed(self, id: str, inputs: Mapping[str, Any] | None = None, *, depth: int = 0) -> Seed:
         """A job that has not started, for `ctx.spawn`, `flows.start_many` or `flows.astart`.
 
         >>> return ctx.spawn([flows.pipelines.seed("invoice", {"order": id}) for id in self.orders])
         """
-        row = self._row(id)
+        return self._seed(self._row(id), inputs, depth)
+
+    def _seed(self, row: PipelineRow, inputs: Mapping[str, Any] | None, depth: int) -> Seed:
         if not row.active:
-            raise InvalidTransition(f"The pipeline {row.id!r} is not active, so it starts no jobs. Activate it first.")
+            raise InvalidTransition(_inactive(row))
         compiled = self._version(row, None)
         job = Job(self._bind(compiled.pipeline, {} if inputs is None else inputs), depth=depth)
         return Seed(compiled.job, compiled.job.codec.dump(job))
@@ -221,6 +269,13 @@ class Pipelines:
                 yield Schedule(naming.flow_name(row.id), partial(self._scheduled, row.id), self._timetable(row))
             except InvalidInput as error:  # such as a time zone that this machine lacks
                 log.warning("The pipeline %r will not start by itself. %s", row.id, error)
+
+    def _subflows_of(self, row: PipelineRow) -> set[str]:
+        definition = self.find(naming.flow_name(row.id), row.version)
+        if definition is None:
+            return set()
+        tasks = [place.task for track in definition.source.family for place in track.places.values()]
+        return {task.pipeline_id for task in tasks if isinstance(task, Subflow)}
 
     def _scheduled(self, id: str, due: datetime) -> Seed:
         return self.seed(id)
@@ -269,6 +324,23 @@ class Pipelines:
             raise InvalidInput(f"The schedule would never start a job: {row.trigger_when} has passed.")
         if not same or row.active != old.active:
             schedules.count_from(connection, schedules.ScheduleRow(schedule.name, schedule.spec, now))
+
+
+def _inactive(row: PipelineRow) -> str:
+    return f"The pipeline {row.id!r} is not active, so it starts no jobs. Activate it first."
+
+
+def _check_unchanged(connection: sa.Connection, row: PipelineRow, version: int | None, revision: str | None) -> None:
+    """Raise `PipelineChanged` unless the row has this version and this revision. None matches any."""
+    if version in (None, row.version) and revision in (None, revision_of(row)):
+        return
+    if not row.version:
+        raise PipelineChanged(f"The pipeline {row.id!r} has been deleted, or was never saved.")
+    current = saved_pipeline(row, store.read_version(connection, row.id, row.version))
+    if version not in (None, row.version):
+        message = f"The pipeline {row.id!r} is at version {row.version}, not {version}. Read it again."
+        raise PipelineChanged(message, current)
+    raise PipelineChanged(f"The pipeline {row.id!r} has changed since it was read. Read it again.", current)
 
 
 def _number(row: PipelineRow, version: int | None) -> int:

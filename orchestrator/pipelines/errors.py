@@ -19,6 +19,13 @@ class Fault(NamedTuple):
         return f"line {self.line}: {self.message}"
 
 
+class Findings(NamedTuple):
+    """What checking a text found. Faults stop a save. Warnings are about what is allowed, and is likely a mistake."""
+
+    faults: list[Fault]
+    warnings: list[Fault]
+
+
 class InvalidPipeline(InvalidInput):
     """The text is not a valid pipeline. `faults` lists every mistake, in the order of the lines."""
 

@@ -60,6 +60,8 @@ class Input(Node):
     type: Annotated[InputType | None, PlainValidator(input_type), WithJsonSchema({"enum": _INPUT_TYPES})] = None
     label: Text | None = None
     required: bool = False
+    secret: bool = False
+    """Whether its value is masked in the console, the HTTP API, the command line, errors and logs."""
     default: Any = None
 
 

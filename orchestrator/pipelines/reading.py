@@ -39,6 +39,7 @@ class Document:
     data: Any = None
     text: str = ""
     faults: list[Fault] = field(default_factory=list)
+    warnings: list[Fault] = field(default_factory=list)
     # By id of a list or dict: itself (which keeps the id in use), its line and its members' lines.
     places: dict[int, tuple[object, int, dict[Any, int]]] = field(default_factory=dict)
 

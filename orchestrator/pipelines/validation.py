@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.errors import nearest
-from orchestrator.pipelines.errors import ExpressionError, Fault, InvalidPipeline, TaskRefused
+from orchestrator.pipelines.errors import ExpressionError, Fault, Findings, InvalidPipeline, TaskRefused
 from orchestrator.pipelines.handlers import TASK_KEYS, Evaluation, Handler, explain
 from orchestrator.pipelines.inputs import CONVERSIONS, SPELLINGS
 from orchestrator.pipelines.limits import DEFAULT_LIMITS, Limits
@@ -51,6 +51,17 @@ def parse_pipeline(
     'core/pass'
     """
     return pipeline_of(read_yaml(source, limits), handlers, stored=stored)
+
+
+def check_pipeline(source: str | bytes, handlers: Handlers, limits: Limits = DEFAULT_LIMITS) -> Findings:
+    """The faults and the warnings of a pipeline's text, each in the order of the lines."""
+    document, faults = Document(), []
+    try:
+        document = read_yaml(source, limits)
+        pipeline_of(document, handlers)
+    except InvalidPipeline as error:
+        faults = error.faults
+    return Findings(faults, sorted(set(document.warnings)))
 
 
 def pipeline_of(document: Document, handlers: Handlers, *, stored: bool = False) -> Pipeline:

@@ -13,7 +13,7 @@ from pydantic.alias_generators import to_camel
 
 from orchestrator.errors import InvalidInput
 from orchestrator.facade import Orchestrator
-from orchestrator.pipelines.catalog import SavedPipeline
+from orchestrator.pipelines.saved import SavedPipeline
 from orchestrator.web.access import Access
 
 _TRIGGERS = {"1": "manual", "2": "cron", "3": "every", "4": "at"}
@@ -46,13 +46,16 @@ class ConfigRequest(Camel, extra="forbid"):
     description: str | None = None
     pipeline: str | None = None
     """The YAML."""
+    expect_revision: str | None = None
+    """The `revision` that was read. The save is refused if the pipeline has changed since."""
 
     @model_validator(mode="before")
     @classmethod
     def _takes_a_reply_back(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {key: value for key, value in given.items() if key not in ("version", "createdAt", "updatedAt")}
+        only_in_replies = ("version", "revision", "createdAt", "updatedAt", "warnings")
+        return {key: value for key, value in given.items() if key not in only_in_replies}
 
     def schedule(self) -> dict[str, Any]:
         kind, when = _TRIGGERS.get(self.trigger or ""), (self.scheduler or "").strip()
@@ -69,6 +72,7 @@ class Config(Camel):
     workflow_id: str
     workflow_name: str | None
     version: int
+    revision: str
     trigger: str
     scheduler: str
     timezone: str | None
@@ -80,6 +84,16 @@ class Config(Camel):
     updated_at: datetime
 
 
+class LineWarning(Camel):
+    line: int
+    message: str
+
+
+class SavedConfig(Config):
+    warnings: list[LineWarning]
+    """What is likely a mistake in the text that was sent."""
+
+
 class Started(Camel):
     job_id: str
 
@@ -89,6 +103,7 @@ def _config(saved: SavedPipeline) -> Config:
         workflow_id=saved.id,
         workflow_name=saved.name,
         version=saved.version,
+        revision=saved.revision,
         trigger=_CODES[saved.trigger],
         scheduler=saved.schedule or "",
         timezone=saved.timezone,
@@ -141,8 +156,11 @@ async def _parameters(request: Request) -> dict[str, Any]:
 def routes(flows: Orchestrator, access: Access) -> APIRouter:
     router = APIRouter()
 
+    def shown(saved: SavedPipeline) -> Config:
+        return _config(saved.masked() if access.read_only else saved)
+
     @router.post("/config")
-    def save_config(body: ConfigRequest, request: Request) -> Config:
+    def save_config(body: ConfigRequest, request: Request) -> SavedConfig:
         """Save a pipeline, or a new version of one."""
         if body.pipeline is None and not body.workflow_id:
             raise InvalidInput("A new workflow needs `pipeline`, its YAML as text.")
@@ -154,19 +172,26 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
             active=None if body.active_yn is None else body.active_yn.upper() == "Y",
             timezone=body.timezone,
             by=access.actor(request),
+            expect_revision=body.expect_revision,
             **body.schedule(),
         )
-        return _config(saved)
+        warnings = flows.pipelines.check(body.pipeline).warnings if body.pipeline else []
+        return SavedConfig(**dict(_config(saved)), warnings=[LineWarning(**each._asdict()) for each in warnings])
 
     @router.get("/config")
     def list_configs() -> list[Config]:
         """Every pipeline, without its text."""
-        return [_config(saved) for saved in flows.pipelines.list()]
+        return [shown(saved) for saved in flows.pipelines.list()]
 
     @router.get("/config/{workflowId}")
     def show_config(workflowId: str, version: Annotated[int | None, Query(ge=1)] = None) -> Config:
         """A pipeline, with the text of its latest version or of this one."""
-        return _config(flows.pipelines.get(workflowId, version))
+        return shown(flows.pipelines.get(workflowId, version))
+
+    @router.delete("/config/{workflowId}", status_code=204)
+    def delete_config(workflowId: str, expectRevision: str | None = None) -> None:
+        """Delete a pipeline that has no live jobs. Its ended jobs can still be read."""
+        flows.pipelines.delete(workflowId, expect_revision=expectRevision)
 
     @router.post("/run", openapi_extra=_RUN_REQUEST)
     def run_job(inputs: Annotated[dict[str, Any], Depends(_parameters)]) -> Started:
@@ -174,5 +199,10 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
         if "workflowId" not in inputs:
             raise InvalidInput(f"workflowId is missing. Send it in the query or a form, or with Content-Type {_JSON}.")
         return Started(job_id=flows.pipelines.start(inputs.pop("workflowId"), inputs).id)
+
+    @router.post("/job/{jobId}/rerun")
+    def rerun_job(jobId: str, request: Request) -> Started:
+        """Start a job of the latest version with the inputs of this ended job."""
+        return Started(job_id=flows.pipelines.rerun(jobId, by=access.actor(request)).id)
 
     return router

@@ -90,6 +90,12 @@ def _of_pipeline(pipeline_id: str | None, *, branches: bool) -> sa.ColumnElement
     return sa.or_(runs.c.flow == flow, is_its_branch) if branches else runs.c.flow == flow
 
 
+def live_count(connection: sa.Connection, pipeline_id: str) -> int:
+    """How many of the pipeline's jobs have not ended."""
+    query = sa.select(sa.func.count()).where(_of_pipeline(pipeline_id, branches=False), _IS_LIVE)
+    return connection.execute(query).scalar_one()
+
+
 def job_page(
     connection: sa.Connection,
     order: Order,

@@ -1,4 +1,7 @@
-"""Saved pipelines. A version's row never changes, so every process may cache what it makes of one."""
+"""Saved pipelines. A version's row never changes, so every process may cache what it makes of one.
+
+Versions outlive a deleted pipeline: its ended jobs are read through them, and their numbers must not be used again.
+"""
 
 from __future__ import annotations
 
@@ -39,9 +42,22 @@ class VersionRow:
 
 def lock(connection: sa.Connection, pipeline_id: str, now: datetime) -> PipelineRow:
     """The pipeline's row, locked. A new one is at version 0."""
-    ensure_row(connection, pipelines, asdict(PipelineRow(pipeline_id, 0, now, now)))
-    query = sa.select(pipelines).where(pipelines.c.id == pipeline_id)
-    return PipelineRow(*connection.execute(query.with_for_update()).one())
+    query = sa.select(pipelines).where(pipelines.c.id == pipeline_id).with_for_update()
+    while True:
+        ensure_row(connection, pipelines, asdict(PipelineRow(pipeline_id, 0, now, now)))
+        # A delete may commit between the two statements.
+        if row := connection.execute(query).first():
+            return PipelineRow(*row)
+
+
+def delete(connection: sa.Connection, pipeline_id: str) -> None:
+    connection.execute(pipelines.delete().where(pipelines.c.id == pipeline_id))
+
+
+def last_version(connection: sa.Connection, pipeline_id: str) -> int:
+    """The highest number that a version of this id has had, or 0."""
+    query = sa.select(sa.func.max(pipeline_versions.c.version)).where(pipeline_versions.c.pipeline_id == pipeline_id)
+    return connection.execute(query).scalar() or 0
 
 
 def update(connection: sa.Connection, row: PipelineRow) -> None:

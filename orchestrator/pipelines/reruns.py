@@ -1,0 +1,32 @@
+"""Starts a new job in place of an ended one, from its first task."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from orchestrator import starting
+from orchestrator.definition import Seed
+from orchestrator.engine import Engine
+from orchestrator.errors import InvalidTransition
+from orchestrator.reading import not_found
+from orchestrator.writing import writing
+from orchestrator_stores import checkpoints, queries
+from orchestrator_stores.records import Entry, RunRow
+
+
+def rerun(engine: Engine, old: RunRow, seed: Seed, by: str | None, *, once: bool) -> RunRow:
+    """Start `seed` with the old job's hero, key, context and queue, and link the two in their histories."""
+    seed = replace(seed, queue=(old.home or {}).get("queue"), priority=old.priority)
+    fields = {name: getattr(old, name) for name in ("context", "hero_type", "hero_id", "hero_model", "run_key")}
+    with writing(engine, None) as unit:
+        # The lock keeps a second rerun, and pruning, waiting. A caller's transaction may lock no run.
+        if not unit.joined and checkpoints.lock(unit.connection, old.id) is None:
+            raise not_found(old.id)
+        if once and queries.was_restarted(unit.connection, old.id):
+            raise InvalidTransition(f"Job {old.id} has been run again already.")
+        run = starting._insert(engine, unit, seed, fields, "reject" if old.exclusive else "allow")
+        now = run.created_at
+        leads_to = Entry(old.id, "operator", old.step, old.visit, "restarted", now, detail=run.id, actor=by)
+        comes_from = Entry(run.id, "operator", run.step, run.visit, "continues", now, detail=old.id, actor=by)
+        checkpoints.record(unit.connection, [leads_to, comes_from])
+    return run
