@@ -57,7 +57,7 @@ def test_repair_explains_what_it_would_do_and_then_does_it(make_site, redis_serv
     for run in (signalled, subscribed):
         site.wait_for(run)
     assert site.began(sleeping) == []
-    assert site.flows.repair().model_dump() == {"dry_run": False, "repaired": [], "unfixable": []}
+    assert site.flows.repair().causes == []
 
 
 def test_repair_does_no_harm_to_runs_that_are_doing_well(site):
