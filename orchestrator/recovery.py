@@ -13,6 +13,7 @@ from orchestrator.machine import position
 from orchestrator.machine.draft import doubt_at
 from orchestrator.machine.happenings import Lost, Resume
 from orchestrator.registry import lacks
+from orchestrator.targets import RunTarget
 from orchestrator_stores import checkpoints, due, queries, sessions, workers
 from orchestrator_stores.records import RunRow, Status
 from orchestrator_stores.workers import WorkerRow
@@ -119,4 +120,4 @@ def resume_parked(engine: Engine, queues: Collection[str] | None, by: str) -> No
         if (queues is None or run.queue in queues) and not lacks(engine.registry.find(run), run):
             with contextlib.suppress(InvalidTransition):
                 # Another worker may have resumed it, and it may since have paused for a person.
-                controls.act(engine, run.id, Resume(by), run.visit, still=parked)
+                controls.perform(engine, Resume(by), RunTarget(run.id, run.visit, filter=parked))

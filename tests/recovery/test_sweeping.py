@@ -62,9 +62,9 @@ def test_a_slower_worker_does_not_resume_what_has_paused_again_for_a_person(flow
         monkeypatch.undo()
         recovery.resume_parked(flows.engine, None, "quick")
         h.drain()
-        controls.act(*args, **options)
+        controls.perform(*args, **options)
 
-    monkeypatch.setattr(controls, "act", after_a_quicker_worker)
+    monkeypatch.setattr(controls, "perform", after_a_quicker_worker)
     recovery.resume_parked(flows.engine, None, "slow")
     h.drain()
 
