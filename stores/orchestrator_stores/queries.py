@@ -19,7 +19,7 @@ _ENTRY = [history.c[field.name] for field in fields(Entry)]
 
 @dataclass(frozen=True, slots=True)
 class Filter:
-    """Which runs. Each field but the last two is compared with the column of its name."""
+    """Which runs. Each field but the last three is compared with the column of its name."""
 
     flow: str | None = None
     step: str | None = None
@@ -30,6 +30,7 @@ class Filter:
     parent_id: str | None = None
     statuses: Sequence[str] = ()
     since: datetime | None = None
+    tenant: str | None = None  # a schema map; a run that has none stored may be any tenant's
 
     def where(self) -> list[sa.ColumnElement[bool]]:
         named = {field.name: getattr(self, field.name) for field in fields(self) if field.name in runs.c}
@@ -39,6 +40,8 @@ class Filter:
         found += [sa.func.char_length(runs.c[name]) == len(named[name]) for name in exact]
         if self.statuses:
             found.append(runs.c.status.in_([str(status) for status in self.statuses]))
+        if self.tenant:
+            found.append(sa.or_(runs.c.schema_map == self.tenant, runs.c.schema_map.is_(None)))
         if self.since:
             found.append(runs.c.updated_at >= self.since)
         return found
