@@ -18,6 +18,7 @@ Servers    Fixtures `redis_server`, `postgres_server`, `rabbitmq_server` (one no
            tests), `pgbouncer_url`, `silent_port`; classes `RedisServer`, `PostgresServer`, `RabbitMQServer`,
            `PgBouncer`. They have `url`, `port`, `start`, `stop`, `kill` (a crash), `restart`, `freeze` and
            `thaw`; brokers also `flush`. TEST_DOCKER=1 puts `redis_server` in pytest-celery's container.
+Networks   `Proxy(server.url)` has a `url` of its own, and `silence` (a stuck proxy), `cut` and `redirect`.
 Workers    Get CELERY_BROKER_URL and ORCHESTRATOR_DATABASE (`setup.env`). They have `ready`, `logs`,
            `wait_for_log`, `kill`, `children`, `kill_child`, `freeze`, `thaw`, `stop` (warm), `wait`,
            `start` and `restart`. A failing test shows what they logged.
@@ -32,6 +33,7 @@ from tests.rig.containers import redis_broker
 from tests.rig.databases import DATABASES, mysql_database, postgres_database, sqlite_database
 from tests.rig.ports import free_port, listening, silent_listener
 from tests.rig.process import ROOT, Process
+from tests.rig.proxy import Proxy
 from tests.rig.requirements import require, require_program
 from tests.rig.servers import PgBouncer, PostgresServer, RabbitMQServer, RedisServer
 from tests.rig.waiting import eventually
@@ -43,6 +45,7 @@ __all__ = [
     "PgBouncer",
     "PostgresServer",
     "Process",
+    "Proxy",
     "RabbitMQServer",
     "RedisServer",
     "Setup",

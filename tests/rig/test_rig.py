@@ -1,6 +1,8 @@
 import re
+import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -87,3 +89,17 @@ def test_a_missing_program_fails_only_in_ci(monkeypatch, ci, outcome):
     with pytest.raises((pytest.fail.Exception, pytest.skip.Exception), match="not installed") as raised:
         rig.require_program("no-such-program")
     assert raised.type is outcome
+
+
+def test_a_silenced_proxy_leaves_old_connections_unanswered_and_serves_new_ones(redis_server):
+    with rig.Proxy(redis_server.url) as proxy, socket.create_connection(("127.0.0.1", proxy.port), 30) as old:
+        old.sendall(b"PING\r\n")
+        assert old.recv(99) == b"+PONG\r\n"
+        proxy.silence()
+        old.sendall(b"PING\r\n")
+        with socket.create_connection(("127.0.0.1", proxy.port), 30) as new:
+            new.sendall(b"PING\r\n")
+            assert new.recv(99) == b"+PONG\r\n"
+        proxy.cut()
+        with suppress(ConnectionResetError):
+            assert old.recv(99) == b""
