@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import mysql, oracle
 from sqlalchemy.engine import Dialect
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
@@ -26,8 +25,12 @@ class Instant(TypeDecorator[datetime]):
 
     def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
         if dialect.name in MYSQL:
+            from sqlalchemy.dialects import mysql
+
             return mysql.DATETIME(fsp=6)
         if dialect.name == "oracle":
+            from sqlalchemy.dialects import oracle
+
             return oracle.TIMESTAMP()
         # Declared as text on SQLite, so that Django's converters leave it alone.
         return sa.String(26) if dialect.name == "sqlite" else sa.DateTime(timezone=True)
@@ -57,8 +60,17 @@ class _PostgresJson(UserDefinedType[str]):
         return sa.cast(colexpr, sa.Text)
 
 
+class _LongText(sa.Text):
+    """MySQL's LONGTEXT, without importing its dialect into a process that uses another database."""
+
+
+@compiles(_LongText)
+def _long_text(element: _LongText, compiler: Any, **_: Any) -> str:
+    return "LONGTEXT"
+
+
 def long_text() -> TypeEngine[str]:
-    return sa.Text().with_variant(mysql.LONGTEXT(), *MYSQL)
+    return sa.Text().with_variant(_LongText(), *MYSQL)
 
 
 def json_text() -> TypeEngine[str]:

@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import socket
+import functools
 import sqlite3
-import sys
-import time
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import sqlalchemy as sa
 
+from orchestrator_stores import health
+from orchestrator_stores.drivers import CONNECT_ARGUMENTS as CONNECT_ARGUMENTS
+from orchestrator_stores.drivers import with_blocking_driver
 from orchestrator_stores.errors import ConfigurationError
+from orchestrator_stores.outages import drop_connections_that_refuse_writes
 
 Target = str | sa.URL | sa.Engine
 
-_DRIVERS = {
-    "postgres": "postgresql+psycopg",
-    "postgresql": "postgresql+psycopg",
-    "postgresql+asyncpg": "postgresql+psycopg",
-    "postgresql+psycopg_async": "postgresql+psycopg",
-    "mysql": "mysql+pymysql",
-    "mariadb": "mysql+pymysql",
-    "mariadb+pymysql": "mysql+pymysql",
-    "mysql+aiomysql": "mysql+pymysql",
-    "mysql+asyncmy": "mysql+pymysql",
-    "sqlite+aiosqlite": "sqlite",
-    "oracle": "oracle+oracledb",
-}
 _EXTRAS = {
     "postgresql": "postgres",
     "mysql": "mysql",
@@ -35,21 +27,11 @@ _EXTRAS = {
     "oracle": "oracle",
     "sqlite": "all",
 }
-# When a server vanishes without closing its connections, a heartbeat must give up on it within the lease.
-_SILENCE_MS = 8000
-_KEEPALIVE_AFTER = 4
-CONNECT_ARGUMENTS: dict[str, dict[str, Any]] = {
-    "psycopg": {
-        "connect_timeout": 5,
-        "keepalives_idle": _KEEPALIVE_AFTER,
-        "keepalives_interval": 1,
-        "tcp_user_timeout": _SILENCE_MS,
-    },
-    "pymysql": {"connect_timeout": 5, "charset": "utf8mb4"},
-}
 SQLITE_BUSY_SECONDS = 10
 PING_AFTER_IDLE = 2.0
 _KEPT = 10
+_connecting = ContextVar("orchestrator_connecting", default=False)
+_wrapping = threading.Lock()
 
 
 def url_of(target: Target) -> sa.URL:
@@ -61,7 +43,10 @@ def url_of(target: Target) -> sa.URL:
             "The database must be a SQLAlchemy Engine or a URL such as postgresql://user@host/name or "
             "sqlite:///flows.db."
         ) from None
-    url = url.set(drivername=_DRIVERS.get(url.drivername, url.drivername))
+    if isinstance(target, sa.Engine) and not target.dialect.is_async:
+        # For a URL that names no driver, SQLAlchemy's choice depends on its version and is not the library's.
+        url = url.set(drivername=f"{url.get_backend_name()}+{target.driver}")
+    url = with_blocking_driver(url)
     if url.get_backend_name() not in _EXTRAS:
         raise ConfigurationError(
             f"{url.get_backend_name()!r} is not a supported database. Use postgresql, mysql, sqlite or oracle."
@@ -89,7 +74,8 @@ def make_engine(target: Target, ping_after: float) -> sa.Engine:
     options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "hide_parameters": True}
     try:
         if isinstance(target, sa.Engine) and backend != "sqlite" and not target.dialect.is_async:
-            options.update(pool=_pool_like(target.pool), execution_options=target.get_execution_options())
+            connect = _with_connect_timeout(target)
+            options.update(pool=_pool_like(target.pool, connect), execution_options=target.get_execution_options())
         else:
             wanted = CONNECT_ARGUMENTS.get(url.get_driver_name(), {})
             arguments = {name: value for name, value in wanted.items() if name not in url.query}
@@ -99,30 +85,70 @@ def make_engine(target: Target, ping_after: float) -> sa.Engine:
         raise ConfigurationError(
             f"The driver for {url.drivername} is missing ({error}). Install the `{_EXTRAS[backend]}` extra."
         ) from None
+    sa.event.listen(engine, "handle_error", drop_connections_that_refuse_writes)
     if backend == "sqlite":
         sa.event.listen(engine, "connect", _prepare_sqlite)
         sa.event.listen(engine, "savepoint", _begin_before_savepoint)
-    else:
-        _ping_idle_connections(engine, ping_after)
-    if engine.driver == "psycopg":
-        sa.event.listen(engine, "connect", _prepare_only_without_pooler)
-    if engine.driver == "pymysql" and sys.platform == "linux":
-        sa.event.listen(engine, "connect", _notice_silence)
+        if isinstance(target, sa.Engine) and not target.dialect.is_async:
+            _share_pool_listeners(target, engine)
+        return engine
+    health.ping_idle_connections(engine, ping_after)
+    if engine.driver in CONNECT_ARGUMENTS:
+        health.watch_connections(engine, shown(url), _unpooled(engine))
     return engine
 
 
-def _pool_like(lent: Any) -> sa.Pool:
-    """Without the lender's limit: a step that holds its session's connection may need a second one."""
+def limit_of(target: Target) -> int | None:
+    """The most connections that a lent Engine's pool would open, if it has a limit."""
+    if not isinstance(target, sa.Engine) or not isinstance(target.pool, sa.QueuePool):
+        return None
+    overflow = target.pool._max_overflow
+    return None if overflow < 0 else target.pool.size() + overflow
+
+
+def _pool_like(lent: Any, connect: Any) -> sa.Pool:
+    """Without a limit of its own: `slots.py` applies one that cannot deadlock."""
     same = {"recycle": lent._recycle, "_dispatch": lent.dispatch, "dialect": lent._dialect}
-    return sa.QueuePool(lent._creator, pool_size=_KEPT, max_overflow=-1, use_lifo=True, **same)
+    return sa.QueuePool(connect, pool_size=_KEPT, max_overflow=-1, use_lifo=True, **same)
 
 
-def _notice_silence(connection: Any, _: Any) -> None:
-    # PyMySQL's own `read_timeout` would also cut off a step's slow query.
-    if connection._sock.family != socket.AF_UNIX:
-        options = {"TCP_KEEPIDLE": _KEEPALIVE_AFTER, "TCP_KEEPINTVL": 1, "TCP_USER_TIMEOUT": _SILENCE_MS}
-        for name, value in options.items():
-            connection._sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+def _share_pool_listeners(lent: sa.Engine, engine: sa.Engine) -> None:
+    """Run a lent Engine's pool listeners, such as one that turns on foreign keys, before the library's own."""
+    for name in ("connect", "checkout", "checkin"):
+        sa.event.listen(engine, name, functools.partial(getattr(lent.pool.dispatch, name)), insert=True)
+
+
+def _unpooled(engine: sa.Engine) -> Callable[[], sa.PoolProxiedConnection]:
+    """A function that connects as the engine would, outside its pool and without the pool's listeners."""
+    return sa.NullPool(engine.pool._creator, reset_on_return=None).connect
+
+
+def _with_connect_timeout(lent: sa.Engine) -> Callable[[Any], Any]:
+    """A function that connects as a lent Engine does, with the library's defaults for options that it has not set.
+
+    The application's own connections stay as they were.
+    """
+    dialect: Any = lent.dialect
+    with _wrapping:
+        if not hasattr(dialect.connect, "adds_defaults"):
+            plain = dialect.connect
+
+            def connect(*arguments: Any, **options: Any) -> Any:
+                if _connecting.get():
+                    options = CONNECT_ARGUMENTS.get(dialect.driver, {}) | options
+                return plain(*arguments, **options)
+
+            connect.adds_defaults = True  # type: ignore[attr-defined]
+            dialect.connect = connect
+
+    def create(record: Any) -> Any:
+        token = _connecting.set(True)
+        try:
+            return lent.pool._invoke_creator(record)
+        finally:
+            _connecting.reset(token)
+
+    return create
 
 
 def _prepare_sqlite(connection: sqlite3.Connection, _: Any) -> None:
@@ -138,23 +164,3 @@ def _begin_before_savepoint(connection: sa.Connection, _: str) -> None:
     raw: Any = connection.connection.dbapi_connection
     if not raw.in_transaction:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
-
-
-def _prepare_only_without_pooler(connection: Any, _: Any) -> None:
-    # A pooler such as PgBouncer announces a process id of its own, and may not carry prepared statements.
-    if connection.execute("SELECT pg_backend_pid()").fetchone()[0] != connection.info.backend_pid:
-        connection.prepare_threshold = None
-
-
-def _ping_idle_connections(engine: sa.Engine, after: float) -> None:
-    """Like `pool_pre_ping`, without its extra round trip for a connection that is in steady use."""
-
-    @sa.event.listens_for(engine, "checkout")
-    def ping(connection: Any, record: Any, _: Any) -> None:
-        now = time.monotonic()
-        idle, record.info["used"] = now - record.info.get("used", now), now
-        if idle > after:
-            try:
-                engine.dialect.do_ping(connection)
-            except engine.dialect.loaded_dbapi.Error as error:
-                raise sa.exc.InvalidatePoolError from error

@@ -14,18 +14,21 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import mysql, postgresql, sqlite
 
-from orchestrator_stores import migrate
+from orchestrator_stores import health, migrate
 from orchestrator_stores.columns import MYSQL, ServerTime
-from orchestrator_stores.connections import PING_AFTER_IDLE, Target, make_engine, shown, url_of
+from orchestrator_stores.connections import PING_AFTER_IDLE, Target, limit_of, make_engine, shown, url_of
 from orchestrator_stores.errors import DatabaseUnavailable, SchemaError
+from orchestrator_stores.outages import cause_of
+from orchestrator_stores.outages import is_outage as is_outage
+from orchestrator_stores.slots import DEFAULT_LIMIT, Slots
 
 Clock = Callable[[], datetime]
 
 _CLOCK_TRUSTED_FOR = 30.0
 # A frozen process must not keep a run locked for longer than its lease would last.
 _IDLE_SECONDS = 15
+_RELEASE_SLOT = "orchestrator.release_slot"
 
 
 class Database:
@@ -33,7 +36,8 @@ class Database:
 
     A given `clock` replaces the database's own. With `create` off, a missing SQLite file or schema is an error.
     `durable` is off only for a SQLite file that will be thrown away. A connection that has been idle for
-    `ping_after` seconds is tested before its next use.
+    `ping_after` seconds is tested before its next use. `max_connections` caps the connections of this process, by
+    default at a lent Engine's limit or else at `DEFAULT_LIMIT`.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class Database:
         create: bool = True,
         durable: bool = True,
         ping_after: float = PING_AFTER_IDLE,
+        max_connections: int | None = None,
     ) -> None:
         self.target = target
         self.url = url_of(target)
@@ -54,6 +59,7 @@ class Database:
         self._durable, self._ping_after = durable, ping_after
         self._engine: sa.Engine | None = None
         self._gate = threading.RLock()
+        self._slots = Slots(max_connections or limit_of(target) or DEFAULT_LIMIT)
         self._checked = False
         self._reading: tuple[datetime, float] | None = None
         _databases.add(self)
@@ -71,6 +77,8 @@ class Database:
                         "with `orchestrator migrate`."
                     )
                 self._engine = make_engine(self.target, self._ping_after)
+                sa.event.listen(self._engine, "checkin", _release_slot)
+                sa.event.listen(self._engine, "detach", _release_slot)
                 if not self._durable:
                     sa.event.listen(self._engine, "connect", lambda raw, _: raw.execute("PRAGMA synchronous = OFF"))
             return self._engine
@@ -86,20 +94,43 @@ class Database:
         except sa.exc.SQLAlchemyError as error:
             if not isinstance(error, sa.exc.OperationalError | sa.exc.TimeoutError) and not is_outage(error):
                 raise
-            cause = " ".join(str(getattr(error, "orig", error)).split())
-            raise DatabaseUnavailable(f"Cannot use the database at {self}: {cause}") from error
+            raise DatabaseUnavailable(f"Cannot use the database at {self}: {cause_of(error)}") from error
 
     def checkout(self) -> sa.Connection:
         """An autocommit connection that the caller must close."""
+        if not self.is_sqlite:
+            return self._checkout_in_slot(for_step=False)
         engine = self.engine
-        with self.reporting_outages():
-            if not self.is_sqlite:
-                return engine.connect()
-            with self._gate:
-                return engine.connect()
+        with self.reporting_outages(), self._gate:
+            return engine.connect()
+
+    def checkout_for_step(self, name: str) -> sa.Connection:
+        """Like `checkout`, for a step's session, whose transaction will have the application name `name`.
+
+        It waits until the process has a connection to spare, and its statements may take any time.
+        """
+        if self.is_sqlite:
+            return self.checkout()
+        connection = self._checkout_in_slot(for_step=True)
+        health.allow_slow_statements(connection, name)
+        return connection
+
+    def _checkout_in_slot(self, *, for_step: bool) -> sa.Connection:
+        engine, slots = self.engine, self._slots
+        slot = slots.acquire(for_step=for_step)
+        try:
+            with self.reporting_outages():
+                connection = engine.connect()
+            kept: Any = connection.connection.record_info  # unlike `info`, it outlives a lost connection
+            kept[_RELEASE_SLOT] = functools.partial(slots.release, slot)
+        except BaseException:
+            slots.release(slot)
+            raise
+        return connection
 
     def migrate(self) -> None:
         with self.reporting_outages(), self.checkout() as connection:
+            health.allow_slow_statements(connection)
             migrate.upgrade(connection)
         self._checked = True
 
@@ -178,19 +209,19 @@ def _limiting_idle(connection: sa.Connection) -> Iterator[None]:
             connection.invalidate()
 
 
+def _release_slot(_: Any, record: Any) -> None:
+    if release := record.record_info.pop(_RELEASE_SLOT, None):
+        release()
+
+
 def _system_time() -> datetime:
     return datetime.now(UTC)
 
 
-def is_outage(error: BaseException) -> bool:
-    """Whether a connection was lost or SQLite was busy, as opposed to a statement being wrong."""
-    return isinstance(error, sa.exc.DBAPIError) and (
-        error.connection_invalidated or getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-    )
-
-
 @functools.cache
 def _forgiving_insert(table: sa.Table, dialect: str) -> sa.Executable:
+    from sqlalchemy.dialects import postgresql, sqlite
+
     insert = (postgresql.insert if dialect == "postgresql" else sqlite.insert)(table)
     return insert.on_conflict_do_nothing().returning(*table.primary_key)
 
@@ -209,6 +240,8 @@ def insert_unless_duplicate(connection: sa.Connection, table: sa.Table, values: 
 def ensure_row(connection: sa.Connection, table: sa.Table, values: dict[str, Any]) -> None:
     """Insert a row unless its key exists, in a transaction that goes on to lock or change it."""
     if connection.dialect.name in MYSQL:
+        from sqlalchemy.dialects import mysql
+
         # A refused insert would keep a shared lock, and two holders that then want the row deadlock.
         unchanged = {column.name: column for column in table.primary_key}
         connection.execute(mysql.insert(table).values(values).on_duplicate_key_update(unchanged))
@@ -243,6 +276,7 @@ def _after_fork_in_child() -> None:
     _gated.clear()
     for database in _databases:
         database._gate = threading.RLock()
+        database._slots = Slots(database._slots.limit)
         if database._engine is not None:
             _inherited.append(database._engine)
             database._engine = None

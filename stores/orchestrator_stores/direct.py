@@ -11,6 +11,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from orchestrator_stores.outages import is_read_only
+
 _CURSORS = "orchestrator.cursors"
 _MOST_CURSORS = 64
 _SMALL = 10_000
@@ -31,13 +33,13 @@ def first_row(connection: sa.Connection, statement: Any, values: dict[str, Any])
                 cursors.clear()
             cursors[statement] = (str(statement.compile(connection)), connection.connection.cursor())
         sql, cursor = cursors[statement]
-        cursor.execute(sql, values)
+        connection.dialect.do_execute(cursor, sql, values)
         row = cursor.fetchone()
     except connection.dialect.loaded_dbapi.Error as error:
-        lost = connection.dialect.is_disconnect(error, connection.connection, None)
+        lost = connection.dialect.is_disconnect(error, connection.connection, None) or is_read_only(error)
         if lost:
             connection.invalidate(error)
-            connection.engine.dispose()  # its other connections died too
+            connection.engine.dispose()  # its other connections are no better
         base = connection.dialect.loaded_dbapi.Error
         raise sa.exc.DBAPIError.instance(sql, None, error, base, True, lost, connection.dialect) from error
     except BaseException:

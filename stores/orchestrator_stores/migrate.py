@@ -16,7 +16,8 @@ HEAD = "0002"
 VERSION_TABLE = "orchestrator_version"
 
 _ADVISORY_LOCK = 0x6F726368
-_MYSQL_LOCK = "MD5(CONCAT(DATABASE(), '.orchestrator'))"
+# A lock's name has at most 64 characters, and so may a database's.
+_MYSQL_LOCK = "SHA2(CONCAT(DATABASE(), '.orchestrator'), 224)"
 _alembic_is_global = threading.Lock()
 
 
