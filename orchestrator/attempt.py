@@ -6,7 +6,7 @@ import inspect
 import json
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -19,12 +19,12 @@ from orchestrator.errors import RetryLater, StateError, StepMisuse, StepTimeout
 from orchestrator.machine import happenings as on
 from orchestrator.machine import position
 from orchestrator.options import Event, Limit
+from orchestrator.restarts import Spawn
 from orchestrator.results import Received, StepResult
-from orchestrator.seeding import new_run
 from orchestrator_stores import events, inbox, limits
 from orchestrator_stores.columns import NAME_LENGTH, digest
 from orchestrator_stores.database import is_outage
-from orchestrator_stores.records import INHERITED, Letter, Phase, RunRow
+from orchestrator_stores.records import Letter, Phase, RunRow
 from orchestrator_stores.sessions import StepTransaction
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded, ends_task
 
@@ -132,13 +132,19 @@ class Attempt:
             self.engine.patiently(lambda: courier.collect(self.engine, run))
         if run.phase in position.IN_VISIT and not position.doomed(run) and (stop := self._reason_to_cancel()):
             return stop
+        if position.respawns(run):
+            return self._respawn()
         if run.phase is Phase.ARRIVE:
             return on.Arrived(self._time("delay", spec.delay))
+        if run.phase in (Phase.EXIT, Phase.RESET) and run.entered_at is None and self._skipped():
+            return on.Woke()  # so its lost attempt had not begun the body
         if run.phase in (Phase.EXIT, Phase.RESET, Phase.UNDO):
             return self._hook(position.PHASE_HOOKS[run.phase])
         # A deploy may give a step something to wait for after the run has entered it.
         if run.entered_at is None or (spec.waits and run.awaits is None and run.phase is Phase.TICK):
             return self._entry()
+        if position.events_changed(run, spec):
+            return on.EventsChanged(self._topics(keep=run.awaits or ()))
         if expired:
             return on.Expired()
         if run.phase is Phase.ENTER:
@@ -166,17 +172,33 @@ class Attempt:
 
     def _entry(self) -> on.Report:
         spec = self.spec
-        self.ctx._hook = "skip_if"
-        if spec.skip_if and self.run.entered_at is None and self._ask(spec.skip_if):
+        if self.run.entered_at is None and self._skipped():
             return on.Returned(StepResult("skip"), "skip_if")
         if held := self._guard():
             return held
         if not spec.opens and self.run.phase is Phase.TICK:
             return self._body()
         deadline = None if spec.deadline is None else self._time("deadline", spec.deadline)
-        self.ctx._hook = "event key"
-        keys = [(wait.name, self._key(wait)) for wait in spec.waits if isinstance(wait, Event)]
-        return on.Opened(deadline, [(name, events.topic(name, key)) for name, key in dict.fromkeys(keys)])
+        return on.Opened(deadline, self._topics())
+
+    def _skipped(self) -> bool:
+        self.ctx._hook = "skip_if"
+        return bool(self.spec.skip_if and self._ask(self.spec.skip_if))
+
+    def _topics(self, keep: Collection[str] = ()) -> dict[str, list[str]]:
+        """The topics of the step's events. One in `keep` whose key cannot be read now is left out, and so unchanged."""
+        hook, self.ctx._hook = self.ctx._hook, "event key"
+        topics: dict[str, list[str]] = {}
+        for name in dict.fromkeys(event.name for event in self.spec.events):
+            try:
+                keys = [self._key(event) for event in self.spec.events if event.name == name]
+            except Exception as error:
+                if name not in keep or isinstance(error, SoftTimeLimitExceeded):
+                    raise
+            else:
+                topics[name] = sorted({events.topic(name, key) for key in keys})
+        self.ctx._hook = hook
+        return topics
 
     def _ask(self, function: Callable[[Any], Any]) -> Any:
         answer = function(self.state)
@@ -231,7 +253,11 @@ class Attempt:
         if result is None and spec.branch:
             raise StepMisuse(f"{self.ctx._where} is a branch, so it must return a result such as ctx.finish().")
         result = result or StepResult("done")
-        return on.Returned(result, None, self.letter, self._children(result))
+        if result.kind != "spawn":
+            return on.Returned(result, None, self.letter)
+        spawn = Spawn(self.engine, self.run, self.ctx.now, result.limit)
+        spawn.add_new(result.children)
+        return on.Returned(result, None, self.letter, spawn.children, spawn.history)
 
     def _admit(self, limit: Limit) -> on.Report | None:
         self.ctx._hook = "limit"
@@ -249,26 +275,15 @@ class Attempt:
         self._admitted = True
         return self._afresh() if undone else None
 
-    def _children(self, result: StepResult) -> list[RunRow]:
-        run, now = self.run, self.ctx.now
-        family = {
-            "parent_id": run.id,
-            "parent_visit": run.visit,
-            "root_id": run.root_id,
-            **{name: getattr(run, name) for name in INHERITED},
-        }
-        return [
-            new_run(
-                self.engine,
-                seed,
-                now,
-                child_no=number,
-                held=result.limit is not None and number >= result.limit,
-                priority=run.priority if seed.priority is None else seed.priority,
-                **family,
-            )
-            for number, seed in enumerate(result.children)
-        ]
+    def _respawn(self) -> on.Report:
+        """The step that spawned has done its work, so a restart makes only its children again."""
+        carried, spec = self.run.carried or {}, self.spec
+        deadline = None if spec.deadline is None else self._time("deadline", spec.deadline)
+        self.ctx._hook = "restart"
+        spawn = Spawn(self.engine, self.run, self.ctx.now, carried["limit"])
+        spawn.add_carried()
+        result = StepResult("spawn", limit=carried["limit"], on_error=carried["on_error"])
+        return on.Respawned(on.Returned(result, None, None, spawn.children, spawn.history), deadline)
 
     def _hook(self, kind: str) -> on.Report:
         hooks, run = self.spec.hooks, self.run
@@ -277,7 +292,7 @@ class Attempt:
             return on.HookDone(kind)
         result = self._call(kind, hook.code)
         if result is None or (result.kind == "done" and _RESULTS[kind] is _CLEANING):
-            return on.HookDone(kind)
+            return on.HookDone(kind, result.reason if result else None)
         return on.Returned(result, kind)
 
     def _invoke(self, hook: str | None, code: Code) -> Any:
@@ -314,10 +329,11 @@ class Attempt:
         if not isinstance(ctx.step_no, int) or abs(ctx.step_no) >= 2**63:
             raise StepMisuse(f"{ctx._where} set ctx.step_no to {ctx.step_no!r}; it must be a whole number.")
         state = self.plan.codec.dump(self.state)
+        topics = self._topics(keep=self.spec.awaits or ()) if self.run.subscribed else None
         self.transaction.flush()
         if self._late():
             raise self._timeout()
-        self.work = on.Work(state, ctx.step_no, ctx._progress, ctx._output)
+        self.work = on.Work(state, ctx.step_no, ctx._progress, ctx._output, topics)
 
     def _late(self) -> bool:
         run = self.run

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
 from orchestrator import courier, names, reading, starting
+from orchestrator.context import outside_steps
 from orchestrator.engine import Engine
 from orchestrator.errors import (
     DatabaseUnavailable,
@@ -19,12 +21,14 @@ from orchestrator.errors import (
 )
 from orchestrator.machine.decide import decide
 from orchestrator.machine.happenings import Cancel, Pause, Resume, Skip
+from orchestrator.machine.outside import action_letter
 from orchestrator.options import one_of
-from orchestrator.reading import Filters, load, not_found, run_id_of, to_filter
+from orchestrator.reading import Filters, not_found, run_id_of, to_filter
 from orchestrator.snapshots import Run, snapshot
 from orchestrator.targets import RunTarget, target_for
-from orchestrator_stores import checkpoints, interventions, pruning, queries
-from orchestrator_stores.records import LIVE, RunRow, Status
+from orchestrator.writing import step_of, viewing, writing
+from orchestrator_stores import checkpoints, inbox, interventions, pruning, queries
+from orchestrator_stores.records import LIVE, RunRow, Status, Transition
 
 # Which runs a bulk action takes when the filter names no status.
 _STATUSES = {
@@ -70,10 +74,6 @@ class BulkInterrupted(DatabaseUnavailable):
         self.report = report or BulkReport([])
 
 
-def actor(by: object) -> str | None:
-    return None if by is None else names.storable(str(by))[:255] or None
-
-
 def text(reason: object) -> str | None:
     return names.storable(str(reason)) if reason else None
 
@@ -87,11 +87,11 @@ def action_named(
         if value and name not in _OPTIONS[option]:
             raise InvalidInput(f"{option} goes with {' or '.join(_OPTIONS[option])}, not with {name}.")
     actions: dict[str, Action] = {
-        "pause": Pause(actor(by), text(reason)),
-        "resume": Resume(actor(by), to_step),
-        "skip": Skip(actor(by)),
-        "cancel": Cancel(actor(by), text(reason), force),
-        "restart": Restart(actor(by), to_step),
+        "pause": Pause(names.actor(by), text(reason)),
+        "resume": Resume(names.actor(by), to_step),
+        "skip": Skip(names.actor(by)),
+        "cancel": Cancel(names.actor(by), text(reason), force),
+        "restart": Restart(names.actor(by), to_step),
     }
     return actions[name]
 
@@ -124,21 +124,22 @@ def usual_statuses(action: str, step: str | None = None) -> tuple[Status, ...]:
     return _STATUSES[action]
 
 
-def select(engine: Engine, action: str, given: Filters) -> list[RunTarget]:
+def select(engine: Engine, action: str, given: Filters, session: Any = None) -> list[RunTarget]:
     """The targets of an action on all the runs that match a filter, oldest first."""
     which = to_filter(engine, given)
     if not which.where():
         raise InvalidInput(f"Name the runs to {action} with a filter, such as flow, step, error or status.")
     which = replace(which, statuses=which.statuses or usual_statuses(action, which.step))
-    newest_first = [target for page in _pages(engine, which) for target in select_among(engine, action, page, which)]
+    pages = _pages(engine, which, session)
+    newest_first = [target for page in pages for target in select_among(engine, action, page, which, session)]
     return newest_first[::-1]
 
 
-def _pages(engine: Engine, which: queries.Filter) -> Iterator[list[RunRow]]:
+def _pages(engine: Engine, which: queries.Filter, session: Any) -> Iterator[list[RunRow]]:
     after = None
     while True:
-        with engine.database.connect() as connection:
-            page = queries.page(connection, which, _PAGE, after, state=False)
+        with viewing(engine, session) as view:
+            page = queries.page(view.connection, which, _PAGE, after, state=False)
         yield page
         if len(page) < _PAGE:
             return
@@ -146,7 +147,7 @@ def _pages(engine: Engine, which: queries.Filter) -> Iterator[list[RunRow]]:
 
 
 def select_among(
-    engine: Engine, action: str, runs: Sequence[RunRow], which: queries.Filter | None = None
+    engine: Engine, action: str, runs: Sequence[RunRow], which: queries.Filter | None = None, session: Any = None
 ) -> list[RunTarget]:
     """The targets of a bulk action on these runs. `which` is the filter that found them, if one did.
 
@@ -154,10 +155,10 @@ def select_among(
     It takes children only if the filter names their parent, which has otherwise dealt with them.
     """
     ids = [run.id for run in runs]
-    with engine.database.connect() as connection:
-        last_entries = interventions.last_entry_ids(connection, ids)
+    with viewing(engine, session) as view:
+        last_entries = interventions.last_entry_ids(view.connection, ids)
         if action == "restart":
-            restarted = interventions.restarted(connection, ids)
+            restarted = interventions.restarted(view.connection, ids)
             runs = [run for run in runs if run.id not in restarted]
             if which is None or which.parent_id is None:
                 runs = [run for run in runs if run.parent_id is None]
@@ -167,42 +168,50 @@ def select_among(
 # Acting.
 
 
-def perform(engine: Engine, action: Action, target: RunTarget) -> Run:
+def perform(engine: Engine, action: Action, target: RunTarget, session: Any = None) -> Run:
     """Act on a run if it is still as the target says. Returns the run afterwards, or the new run of a restart."""
-    run = _apply(engine, action, target)
-    if isinstance(action, Restart):
-        return snapshot(run)
-    return reading.snapshots(engine, [load(engine, run.id)])[0]
+    run = _apply(engine, action, target, session)
+    return snapshot(run) if isinstance(action, Restart) else reading.get(engine, run.id, session)
 
 
-def _apply(engine: Engine, action: Action, target: RunTarget) -> RunRow:
+def _apply(engine: Engine, action: Action, target: RunTarget, session: Any) -> RunRow:
     run_id = run_id_of(target.run_id)
     if isinstance(action, Restart):
-        return _restart(engine, action, target)
-    if isinstance(action, Resume) and action.step is not None:
-        action = replace(action, step=_step_named(engine, run_id, action.step))
-    engine.database.now()
-    with engine.database.transaction() as connection:
-        run = checkpoints.lock(connection, run_id)
+        return starting.restart(engine, run_id, action.step, action.by, check=target.check, session=session)
+    ctx = step_of(engine)
+    # A step's action on its own run waits for the attempt's end as it is, and the step can see it in `ctx.cancelled`.
+    own = ctx is not None and ctx.run_id == run_id and not ctx._transaction.used
+    with outside_steps() if own else nullcontext(), writing(engine, session) as unit:
+        now = engine.database.now()
+        # A caller's transaction locks no run that others can see, so it leaves the action in the run's inbox.
+        defers = unit.joined and unit.is_committed(run_id)
+        run = reading.as_left(engine, unit, run_id) if defers else checkpoints.lock(unit.connection, run_id)
         if run is None:
             raise not_found(run_id)
-        target.check(connection, run)
-        transition = courier.move(engine, connection, run, action)
-    courier.dispatch(engine, transition)
+        if isinstance(action, Resume) and action.step is not None:
+            action = replace(action, step=_step_named(engine, run, action.step))
+        target.check(unit.connection, run)
+        if defers:
+            decide(run, action, now, engine.rules, engine.registry.plan(run))  # to refuse now what makes no sense
+            inbox.post(unit.connection, [action_letter(run, action)], now)
+            unit.after_commit(lambda: courier.deliver(engine, [run_id]))
+            return run
+        transition = courier.move(engine, unit.connection, run, action)
+        unit.after_commit(lambda: _dispatch(engine, transition, unit.joined))
     return transition.run
 
 
-def _restart(engine: Engine, action: Restart, target: RunTarget) -> RunRow:
-    run = load(engine, target.run_id, state=False)
-    with engine.database.connect() as connection:
-        once = target.last_entry is not None and not interventions.restarted(connection, [run.id])
-        target.check(connection, run)
-    return starting.restart(engine, run.id, action.step, action.by, once=once)
+def _dispatch(engine: Engine, transition: Transition, joined: bool) -> None:
+    if joined:  # a savepoint may have undone it
+        with engine.database.connect() as connection:
+            run = checkpoints.read(connection, transition.run.id)
+        if run is None or run.fence < transition.run.fence:
+            return
+    courier.dispatch(engine, transition)
 
 
-def _step_named(engine: Engine, run_id: str, step: str) -> str:
+def _step_named(engine: Engine, run: RunRow, step: str) -> str:
     """The present name of a step that the run may go to."""
-    run = load(engine, run_id, state=False)
     plan = engine.registry.find(run) or engine.registry.named(run.flow)
     spec = plan.find(step)
     if spec is None or spec.name == plan.finalizer:
@@ -216,6 +225,7 @@ def perform_many(
     targets: Sequence[RunTarget],
     rate: float | None = None,
     progress: Callable[[int, int], Any] | None = None,
+    session: Any = None,
 ) -> BulkReport:
     """Act on each target in turn, at most `rate` a second. A refusal stops none of the others.
 
@@ -229,7 +239,7 @@ def perform_many(
             time.sleep(max(next_at - time.monotonic(), 0))
             next_at = time.monotonic() + 1 / rate
         try:
-            run = _apply(engine, action, target)
+            run = _apply(engine, action, target, session)
         except DatabaseUnavailable as error:
             how_far = f"Stopped after {number:,} of {len(targets):,} runs. Look at run {target.run_id}, which was next."
             raise BulkInterrupted(f"{str(error).removesuffix('.')}. {how_far}", report) from error
@@ -254,26 +264,20 @@ def bulk(
     dry_run: bool,
     rate: float | None,
     progress: Callable[[int, int], Any] | None,
+    session: Any = None,
     **options: Any,
 ) -> BulkReport:
     """Choose runs by a filter and act on them at once. `options` are those of `action_named`."""
     chosen = action_named(action, **options)
     if rate is not None and not (isinstance(rate, int | float) and rate > 0):
         raise InvalidInput(f"rate is in runs a second and must be above 0, not {rate!r}.")
-    targets = select(engine, action, given)
+    targets = select(engine, action, given, session)
     if dry_run:
         return BulkReport([target.run_id for target in targets])
-    return perform_many(engine, chosen, targets, rate, progress)
+    return perform_many(engine, chosen, targets, rate, progress, session)
 
 
-def resumption(engine: Engine, run_id: Any, step: str | None, by: object) -> Resume:
-    return Resume(actor(by), step)
-
-
-def act(
-    engine: Engine, run_id: Any, action: Any, visit: int | None = None, still: queries.Filter | None = None
-) -> None:
-    _apply(engine, action, RunTarget(run_id, visit, filter=still))
+actor = names.actor
 
 
 def prune(engine: Engine, age: float, dry_run: bool) -> int:
@@ -281,5 +285,5 @@ def prune(engine: Engine, age: float, dry_run: bool) -> int:
     before = database.now() - timedelta(seconds=age)
     if dry_run:
         return pruning.count(database, before)
-    pruning.prune_events(database, min(before, database.now() - timedelta(seconds=engine.settings.keep_events)))
+    pruning.prune_events(database, before, timedelta(seconds=engine.settings.keep_events))
     return pruning.prune(database, before)

@@ -10,10 +10,11 @@ import sqlalchemy as sa
 
 from orchestrator.context import outside_steps
 from orchestrator.engine import Engine
+from orchestrator.machine import position
 from orchestrator.machine.decide import decide
 from orchestrator.machine.happenings import Delivered, Happening
 from orchestrator.machine.outside import turns_owed
-from orchestrator_stores import checkpoints, events, inbox, limits
+from orchestrator_stores import checkpoints, events, inbox, keyed_events, limits
 from orchestrator_stores.records import Letter, Post, RunRow, Transition
 
 # A caller delivers to this many runs itself. The rest of a large broadcast or cancel is the sweepers' work.
@@ -69,8 +70,20 @@ def _postpone(engine: Engine, run_id: str) -> bool:
 def read_letters(engine: Engine, connection: sa.Connection, run: RunRow) -> tuple[Transition | None, list[Letter]]:
     """Deliver a batch to a locked run. Returns the transition, if any, and the letters found."""
     letters = inbox.undelivered(connection, run.id)
+    if asked := [letter.id for letter in letters if letter.kind is Post.SUBSCRIBED]:
+        inbox.remove(connection, asked)
+        if _take_events(engine, connection, run):
+            letters = inbox.undelivered(connection, run.id)
     news = [letter for letter in letters if letter.kind not in _CHORES]
     return (move(engine, connection, run, Delivered(news)) if news else None), letters
+
+
+def _take_events(engine: Engine, connection: sa.Connection, run: RunRow) -> bool:
+    keyed_events.give_back(connection, run.id)
+    if not run.subscribed or position.doomed(run):
+        return False
+    keep = timedelta(seconds=engine.settings.keep_events)
+    return keyed_events.take(connection, run, engine.database.estimate(), keep)
 
 
 def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool) -> list[str]:
@@ -85,7 +98,7 @@ def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool) -> lis
             return []
         else:  # pruned
             letters = inbox.undelivered(connection, run_id)
-            inbox.remove(connection, [letter.id for letter in letters if letter.kind not in _CHORES])
+            inbox.remove(connection, [letter.id for letter in letters if letter.kind is not Post.VACATE])
             answers = turns_owed(letters)
             inbox.post(connection, answers, database.estimate())
             more += [letter.run_id for letter in answers]
@@ -94,27 +107,23 @@ def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool) -> lis
         with outside_steps():
             engine.announce(transition, in_worker=in_worker)
         more += [letter.run_id for letter in transition.letters]
-    for chore in letters:
-        if chore.kind is Post.VACATE:
+    if vacating := [letter for letter in letters if letter.kind is Post.VACATE]:
+        for chore in vacating:
             more += limits.vacate(database, run_id, json.loads(chore.payload or "")["ticket"])
-        elif chore.kind is Post.SUBSCRIBED:
-            more += _route_early_events(engine, run_id)
-    if done := [letter.id for letter in letters if letter.kind in _CHORES]:
         with database.connect() as connection:
-            inbox.remove(connection, done)
+            inbox.remove(connection, [chore.id for chore in vacating])
     return more
 
 
-def _route_early_events(engine: Engine, run_id: str) -> list[str]:
-    since = engine.database.now() - timedelta(seconds=engine.settings.keep_events)
+def _route_new_events(engine: Engine, run_id: str) -> list[str]:
     with engine.database.connect() as connection:
-        early = events.waiting_for(connection, run_id, since)
-    return [reached for event_id in early for reached in events.route(engine.database, event_id)]
+        unrouted = events.unrouted_for(connection, run_id)
+    return [reached for event_id in unrouted for reached in events.route(engine.database, event_id)]
 
 
 def collect(engine: Engine, run: RunRow) -> None:
     """Bring in all that has been committed for one run, before its deadline is acted on."""
-    others = _route_early_events(engine, run.id) if run.subscribed else []
+    others = _route_new_events(engine, run.id) if run.subscribed else []
     while run.id in (more := _deliver_to(engine, run.id, in_worker=True, wait=True)):
         others += more
     deliver(engine, others + more, in_worker=True)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Protocol
 
 from orchestrator.options import Event, Limit, Retry, Signal
@@ -63,8 +65,28 @@ class StepSpec:
         return bool(self.waits or self.deadline is not None or self.reminders or "on_enter" in self.hooks)
 
     @cached_property
+    def events(self) -> list[Event]:
+        return [wait for wait in self.waits if isinstance(wait, Event)]
+
+    @cached_property
+    def wait_digest(self) -> str | None:
+        """Changes when a deploy gives the step another event, or edits the function of an event's key."""
+        if not self.events:
+            return None
+        described = sorted(f"{event.name} {_words_of(event.key)}" for event in self.events)
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+    @cached_property
     def awaits(self) -> dict[str, bool] | None:
         return {wait.name: isinstance(wait, Signal) and wait.queue for wait in self.waits} or None
+
+
+def _words_of(function: Any) -> list[object]:
+    """The names and constants in a function. Unlike its bytecode, they outlast an upgrade of Python."""
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return [repr(function) if isinstance(function, attrgetter) else type(function).__name__]
+    return [*code.co_names, *(value for value in code.co_consts if isinstance(value, str | int))]
 
 
 @dataclass(frozen=True)
@@ -120,3 +142,8 @@ class Seed:
     timeout: float | None = None
     label: str | None = None
     delay: Any = None
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for two children that are given the same work."""
+        return hashlib.sha256(f"{self.definition.name}/{self.state}".encode()).hexdigest()[:32]

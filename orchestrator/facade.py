@@ -27,12 +27,12 @@ from orchestrator.executor import execute
 from orchestrator.flow import Flow
 from orchestrator.host import Host
 from orchestrator.in_process import in_process_worker
-from orchestrator.machine import happenings as on
 from orchestrator.observers import Listening, RunEvent
 from orchestrator.reading import Filters
 from orchestrator.scheduling import Schedule, add_schedule
 from orchestrator.settings import read_settings
 from orchestrator.snapshots import HistoryEntry, Run, snapshot
+from orchestrator.targets import RunTarget
 from orchestrator.timetables import timetable
 from orchestrator.writing import step_of
 from orchestrator_stores import pipelines as saved_pipelines
@@ -182,6 +182,7 @@ class Orchestrator:
         hero: Any = None,
         key: Any = None,
         on_duplicate: OnDuplicate = "reject",
+        dedupe: Any = None,
         session: Any = None,
         context: Mapping[str, Any] | None = None,
         delay: Duration | datetime | None = None,
@@ -190,13 +191,15 @@ class Orchestrator:
     ) -> Run:
         """Start a run, and return once its row is written. With a session or a hero, it commits when that does.
 
+        A repeated `dedupe` starts nothing and returns the first run, even if that has ended.
+
         >>> run = flows.start(Checkout(order_id=order.id), hero=order)
         """
         seed, where = (
             starting.seed_for(self.engine, flow, state),
             starting.Placement(context, delay, queue, priority),
         )
-        return snapshot(starting.start(self.engine, seed, where, hero, key, on_duplicate, session))
+        return snapshot(starting.start(self.engine, seed, where, hero, key, on_duplicate, session, dedupe))
 
     def start_many(
         self,
@@ -259,24 +262,35 @@ class Orchestrator:
 
     # Reading.
 
-    def get(self, id: str) -> Run:
-        """The run as it is now. Raises `RunNotFound`."""
-        return reading.snapshots(self.engine, [reading.load(self.engine, id)])[0]
+    def get(self, id: str, *, session: Any = None) -> Run:
+        """The run as it is now, or as the caller's transaction has left it. Raises `RunNotFound`."""
+        return reading.get(self.engine, id, session)
 
-    def runs(self, *, limit: int | None = 100, after: str | Run | None = None, **filters: Unpack[Filters]) -> list[Run]:
+    def runs(
+        self,
+        *,
+        limit: int | None = 100,
+        after: str | Run | None = None,
+        session: Any = None,
+        **filters: Unpack[Filters],
+    ) -> list[Run]:
         """A page of runs, newest first. For the next page, pass the last one as `after`.
 
         >>> flows.runs(flow="Checkout", status="paused", since=timedelta(hours=12))
         """
-        return reading.runs(self.engine, filters, limit, after)
+        return reading.runs(self.engine, filters, limit, after, session)
 
-    def count(self, group_by: Sequence[str] = (), **filters: Unpack[Filters]) -> list[dict[str, Any]]:
+    def count(
+        self, group_by: Sequence[str] = (), *, session: Any = None, **filters: Unpack[Filters]
+    ) -> list[dict[str, Any]]:
         """How many runs there are of each flow, status, step, error or queue; the largest group first."""
-        return reading.count(self.engine, filters, group_by)
+        return reading.count(self.engine, filters, group_by, session)
 
-    def history(self, id: str, *, limit: int | None = None, after: int | None = None) -> list[HistoryEntry]:
+    def history(
+        self, id: str, *, limit: int | None = None, after: int | None = None, session: Any = None
+    ) -> list[HistoryEntry]:
         """A run's attempts, signals and operator actions, oldest first. `after` is an entry's id."""
-        return reading.history(self.engine, id, limit, after)
+        return reading.history(self.engine, id, limit, after, session)
 
     def result(self, id: str, timeout: Duration | None = None) -> Any:
         """Wait for a run's result. Raises `RunFailed`, `RunCancelled`, `RunPaused` or `TimeoutError`."""
@@ -286,31 +300,33 @@ class Orchestrator:
         """Definitions, schedules, workers, counts and the newest live runs, as JSON values. It holds no state."""
         return dump.dump(self.engine, limit)
 
-    # Operating. Each of these raises `InvalidTransition` where it makes no sense, and keeps `by` in the history.
+    # Operating. Each of these raises `InvalidTransition` where it makes no sense, keeps `by` in the history, and
+    # joins the caller's transaction as `start` does.
 
-    def pause(self, id: str, reason: str | None = None, *, by: str | None = None) -> Run:
+    def pause(self, id: str, reason: str | None = None, *, by: str | None = None, session: Any = None) -> Run:
         """Hold a run, once its running attempt has ended. No due time or deadline moves."""
-        return self._act(id, on.Pause(controls.actor(by), controls.text(reason)))
+        return self._act("pause", RunTarget(id), session, by=by, reason=reason)
 
-    def resume(self, id: str, step: str | None = None, *, by: str | None = None) -> Run:
+    def resume(self, id: str, step: str | None = None, *, by: str | None = None, session: Any = None) -> Run:
         """Let a paused run go on with a fresh retry budget, where it was or at `step`."""
-        return self._act(id, controls.resumption(self.engine, id, step, by))
+        return self._act("resume", RunTarget(id), session, by=by, to_step=step)
 
-    def skip(self, id: str, *, by: str | None = None, visit: int | None = None) -> Run:
+    def skip(self, id: str, *, by: str | None = None, visit: int | None = None, session: Any = None) -> Run:
         """Go on without the step or hook that the run is at. With `visit`, only if it is still that one."""
-        return self._act(id, on.Skip(controls.actor(by)), visit)
+        return self._act("skip", RunTarget(id, visit), session, by=by)
 
-    def cancel(self, id: str, reason: str | None = None, force: bool = False, *, by: str | None = None) -> Run:
+    def cancel(
+        self, id: str, reason: str | None = None, force: bool = False, *, by: str | None = None, session: Any = None
+    ) -> Run:
         """End a run and its children, after their hooks and compensations; or, with `force`, at once and without."""
-        return self._act(id, on.Cancel(controls.actor(by), controls.text(reason), force))
+        return self._act("cancel", RunTarget(id), session, by=by, reason=reason, force=force)
 
-    def _act(self, id: str, action: on.Outside, visit: int | None = None) -> Run:
-        controls.act(self.engine, id, action, visit)
-        return self.get(id)
+    def restart(self, id: str, step: str | None = None, *, by: str | None = None, session: Any = None) -> Run:
+        """A new run from an ended run's last state: where it ended, with the same idempotency keys, or at `step`."""
+        return self._act("restart", RunTarget(id), session, by=by, to_step=step)
 
-    def restart(self, id: str, step: str | None = None, *, by: str | None = None) -> Run:
-        """A new run from an ended run's last state: at its last step, with the same idempotency key, or at `step`."""
-        return snapshot(starting.restart(self.engine, id, step, controls.actor(by)))
+    def _act(self, name: str, target: RunTarget, session: Any, **options: Any) -> Run:
+        return controls.perform(self.engine, controls.action_named(name, **options), target, session)
 
     def bulk(
         self,
@@ -323,18 +339,22 @@ class Orchestrator:
         reason: str | None = None,
         force: bool = False,
         to_step: str | None = None,
+        session: Any = None,
         **filters: Unpack[Filters],
     ) -> controls.BulkReport:
         """Act on every matching run, oldest first, at most `rate` a second.
 
         >>> flows.bulk("resume", flow="Checkout", error="ConnectionError", rate=20)
         """
-        options: dict[str, Any] = {"by": by, "reason": reason, "force": force, "to_step": to_step}
+        options: dict[str, Any] = {"by": by, "reason": reason, "force": force, "to_step": to_step, "session": session}
         return controls.bulk(self.engine, action, filters, dry_run=dry_run, rate=rate, progress=progress, **options)
 
-    def repair(self, dry_run: bool = False) -> repair.RepairReport:
-        """Send every due run again and recover lost attempts, now. Harmless to runs that are doing well."""
-        return repair.repair(self.engine, dry_run)
+    def repair(self, dry_run: bool = False, *, limit: int | None = None) -> repair.RepairReport:
+        """Send every due run again and recover lost attempts, now. Harmless to runs that are doing well.
+
+        The report counts all runs by cause. `limit` shortens its lists of single runs, and never the repair.
+        """
+        return repair.repair(self.engine, dry_run, limit)
 
     def prune(self, older_than: Duration, *, dry_run: bool = False) -> int:
         """Delete runs that ended at least this long ago, with their history, and return how many."""

@@ -91,6 +91,10 @@ class Host:
         with callers.joining(database, connection):
             yield Joined(connection, after_commit)
 
+    def pending(self, database: Database) -> list[Callable[[], None]]:
+        """What waits for the commit of a transaction that calls join without being given a session."""
+        return []
+
     async def call_async(self, call: Callable[[Any], T], session: Any, hero: Any = None) -> T:
         """Make a blocking call, which takes a session, without blocking the event loop."""
         if session is None and (session := self.session_of(hero)) is not None and _is_async(session, hero):

@@ -66,7 +66,8 @@ class Retry:
             return False
         if isinstance(error, StepTimeout):
             return isinstance(self.on, tuple) and StepTimeout in self.on
-        return isinstance(error, self.on)
+        # `sys.exit()` and a stray `CancelledError` are no `Exception`, yet they are a step's errors like any other.
+        return isinstance(error, self.on) or (isinstance(self.on, tuple) and Exception in self.on)
 
     def wait(self, failures: int, seed: str) -> float:
         """Seconds before the retry that follows this many failures. `max_delay` caps growth, never `delay` itself."""

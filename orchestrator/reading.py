@@ -21,10 +21,13 @@ from orchestrator.errors import (
     RunPaused,
     nearest,
 )
+from orchestrator.machine.decide import decide
+from orchestrator.machine.happenings import Delivered
 from orchestrator.options import one_of, whole
 from orchestrator.snapshots import HistoryEntry, Run, current_entry, history_entry, snapshot
-from orchestrator_stores import checkpoints, queries
-from orchestrator_stores.records import RunRow, Status
+from orchestrator.writing import Writing, started_here, viewing
+from orchestrator_stores import checkpoints, inbox, queries
+from orchestrator_stores.records import Post, RunRow, Status
 
 
 class Filters(TypedDict, total=False):
@@ -57,6 +60,25 @@ def load(engine: Engine, run_id: Any, *, state: bool = True) -> RunRow:
     if run is None:
         raise not_found(run_id_of(run_id))
     return run
+
+
+def as_left(engine: Engine, unit: Writing, run_id: str) -> RunRow | None:
+    """The run with its state, as it will be once the actions that the caller's transaction holds are delivered."""
+    run = unit.latest(lambda connection: checkpoints.read(connection, run_id, state=True))
+    if run is None or not unit.joined:
+        return run
+    own = [letter for letter in inbox.undelivered(unit.connection, run_id) if letter.kind is Post.ACTION]
+    if not own:
+        return run
+    return decide(run, Delivered(own), engine.database.estimate(), engine.rules, engine.registry.plan(run)).run
+
+
+def get(engine: Engine, run_id: Any, session: Any = None) -> Run:
+    with viewing(engine, session) as view:
+        run = as_left(engine, view, run_id_of(run_id))
+    if run is None:
+        raise not_found(run_id_of(run_id))
+    return snapshots(engine, [run])[0]
 
 
 def snapshots(engine: Engine, runs: Sequence[RunRow]) -> list[Run]:
@@ -95,28 +117,33 @@ def to_filter(engine: Engine, given: Filters) -> queries.Filter:
     )
 
 
-def runs(engine: Engine, given: Filters, limit: int | None, after: Any) -> list[Run]:
+def runs(engine: Engine, given: Filters, limit: int | None, after: Any, session: Any = None) -> list[Run]:
     which = to_filter(engine, given)
     limit = None if limit is None else whole(limit, 0, "limit", InvalidInput)
-    with engine.database.connect() as connection:
-        found = queries.page(connection, which, limit, None if after is None else run_id_of(after))
+    with viewing(engine, session) as view:
+        found = queries.page(view.connection, which, limit, None if after is None else run_id_of(after))
     return snapshots(engine, found)
 
 
-def count(engine: Engine, given: Filters, by: Sequence[str]) -> list[dict[str, Any]]:
+def count(engine: Engine, given: Filters, by: Sequence[str], session: Any = None) -> list[dict[str, Any]]:
     by = [by] if isinstance(by, str) else list(dict.fromkeys(by))
     for name in by:
         one_of(name, queries.GROUPS, "A group", InvalidInput)
     which = to_filter(engine, given)
-    with engine.database.connect() as connection:
-        return queries.count(connection, which, by)
+    with viewing(engine, session) as view:
+        return queries.count(view.connection, which, by)
 
 
-def history(engine: Engine, run_id: Any, limit: int | None, after: int | None) -> list[HistoryEntry]:
+def history(
+    engine: Engine, run_id: Any, limit: int | None, after: int | None, session: Any = None
+) -> list[HistoryEntry]:
     limit = None if limit is None else whole(limit, 0, "limit", InvalidInput)
-    run = load(engine, run_id, state=False)
-    with engine.database.connect() as connection:
-        entries = queries.entries(connection, run.id, limit, after)
+    run_id = run_id_of(run_id)
+    with viewing(engine, session) as view:
+        run = checkpoints.read(view.connection, run_id)
+        if run is None:
+            raise not_found(run_id)
+        entries = queries.entries(view.connection, run_id, limit, after)
     found = [history_entry(entry) for entry in entries]
     current = current_entry(run)
     # The attempt may have ended between the two reads.
@@ -127,6 +154,8 @@ def history(engine: Engine, run_id: Any, limit: int | None, after: int | None) -
 def result(engine: Engine, run_id: Any, timeout: Duration | None) -> Any:
     give_up = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
     began = time.monotonic()
+    if started_here(engine, run_id_of(run_id)):
+        raise RunNotFound(f"Run {run_id_of(run_id)} cannot begin until its start is committed. Wait for it after that.")
     run = load(engine, run_id, state=False)
     while not run.status.ended and run.status is not Status.PAUSED:
         if engine.simulated:

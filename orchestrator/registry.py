@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from orchestrator.definition import Definition
 from orchestrator.errors import DefinitionError, UnknownFlow, nearest
+from orchestrator.machine import position
 from orchestrator.machine.happenings import Unknown
 from orchestrator_stores.records import Phase, RunRow
 
@@ -61,7 +62,7 @@ def lacks(definition: Definition | None, run: RunRow) -> Unknown | None:
         needed = run.compensable or []
     elif run.phase is Phase.LEAVE and run.then:
         # A step that is only being left matters if it may have an on_exit, or must say what follows it.
-        needed = [run.step] if run.entered_at or run.then["to"] in ("next", "repeat") else []
+        needed = [run.step] if position.owes_exit(run) or run.then["to"] in ("next", "repeat") else []
         needed += [run.then["step"]] if run.then["to"] == "goto" else []
     elif run.phase is Phase.UNDO and not run.undo:
         needed = []

@@ -10,23 +10,29 @@ from orchestrator.definition import Definition, Seed
 from orchestrator.durations import moment
 from orchestrator.engine import Engine
 from orchestrator.machine.decide import first
-from orchestrator_stores.records import Phase, RunRow, Status
+from orchestrator_stores.records import INHERITED, Phase, RunRow, Status
 
 
 def new_run(engine: Engine, seed: Seed, now: datetime, **fields: Any) -> RunRow:
     """`fields` are those of `RunRow`, such as the hero's or the parent's."""
-    plan, run_id = seed.definition, names.new_run_id()
+    plan, run_id = seed.definition, fields.pop("id", None) or names.new_run_id()
     home: dict[str, Any] = {"queue": seed.queue, "timeout": seed.timeout, "label": seed.label}
     # Kept on the run, so that a console without the flow's code masks them too.
     home["redacted"] = sorted(plan.redacted) or None
-    fields = {"step": plan.first, "root_id": run_id, "priority": seed.priority, **fields}
-    run = RunRow(run_id, plan.name, plan.version, queue="", created_at=now, updated_at=now, state=seed.state, **fields)
+    fields = {"version": plan.version, "step": plan.first, "root_id": run_id, "priority": seed.priority, **fields}
+    run = RunRow(run_id, plan.name, queue="", created_at=now, updated_at=now, state=seed.state, **fields)
     run.home = {name: value for name, value in home.items() if value is not None} or None
     run.due_at = now if seed.delay is None else moment(seed.delay, now, "delay")
     engine.tell("starting", run)
     placed = first(run, now, engine.rules, plan)
     arrival = arrival_of(placed, plan, now)
     return first(run, now, engine.rules, plan, arrival) if arrival else placed
+
+
+def family_of(parent: RunRow) -> dict[str, Any]:
+    """The fields that a child of the parent's current visit takes from it."""
+    inherited = {name: getattr(parent, name) for name in INHERITED}
+    return {"parent_id": parent.id, "parent_visit": parent.visit, "root_id": parent.root_id, **inherited}
 
 
 def arrival_of(run: RunRow, plan: Definition, now: datetime) -> datetime | None:

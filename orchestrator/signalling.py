@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator import courier, names
-from orchestrator.engine import Engine
+from orchestrator.engine import Engine, log
 from orchestrator.errors import InvalidInput, StaleSignal, UnknownSignal, nearest
 from orchestrator.machine import position
-from orchestrator.options import Event, Signal, whole
+from orchestrator.options import Signal, whole
 from orchestrator.reading import not_found, run_id_of
 from orchestrator.state import encode_payload
 from orchestrator.writing import writing
@@ -91,7 +92,7 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
             return False
         if answers is not None and unit.latest(lambda connection: inbox.count_signals(connection, run_id)) != answers:
             raise _already_answered(run)
-        letter = Letter(run_id, Post.SIGNAL, name, text, _visit_for(run, awaited, visit), token, sending.sender)
+        letter = Letter(run_id, Post.SIGNAL, name, text, _visit_for(engine, run, awaited, visit), token, sending.sender)
         if not inbox.post_once(unit.connection, letter, now):
             return False
         if unit.joined:
@@ -103,7 +104,7 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
                 raise not_found(run_id)
             if answers is not None and inbox.count_signals(unit.connection, run_id) != answers + 1:
                 raise _already_answered(run)
-            _check_taken(run, name, visit, letter.visit)
+            _check_taken(engine, run, name, visit, letter.visit)
         if transition := courier.read_letters(engine, unit.connection, run)[0]:
             unit.after_commit(lambda: courier.dispatch(engine, transition))
     return True
@@ -130,19 +131,23 @@ def _check_visit(run: RunRow, asked: int | None) -> None:
         raise StaleSignal(f"Run {run.id} is at visit {run.visit} ({run.step}), not {asked}. Read the run again.")
 
 
-def _visit_for(run: RunRow, awaited: Signal, asked: int | None) -> int | None:
+def _visit_for(engine: Engine, run: RunRow, awaited: Signal, asked: int | None) -> int | None:
     """The visit that a signal is bound to, so that it cannot reach a later one. An early signal has none."""
     visit = run.visit if not awaited.queue and awaited.name in (run.spent or ()) else None
-    _check_taken(run, awaited.name, asked, visit)
+    _check_taken(engine, run, awaited.name, asked, visit)
     return visit
 
 
-def _check_taken(run: RunRow, name: str, asked: int | None, bound: int | None) -> None:
+def _check_taken(engine: Engine, run: RunRow, name: str, asked: int | None, bound: int | None) -> None:
     if run.status.ended or position.doomed(run):
         raise StaleSignal(f"Run {run.id} takes no more signals: it is {run.status if run.status.ended else 'ending'}.")
     _check_visit(run, asked)
-    if not position.takes(run, name, bound):
-        raise StaleSignal(f"Run {run.id} has had its {name!r}, and {run.step} is not waiting for another.")
+    # A deploy may have given the step this signal since the run began to wait there.
+    plan = engine.registry.find(run)
+    spec = plan.find(run.step) if plan else None
+    awaited = name in (run.awaits or ()) or (spec is not None and name in (spec.awaits or ()))
+    if not position.takes(run, name, bound) or (bound is not None and not awaited):
+        raise StaleSignal(f"Run {run.id} has stopped waiting for {name!r}, and {run.step} is not waiting for it now.")
 
 
 def publish(engine: Engine, name: str, payload: Any, key: Any, dedupe: Any, session: Any) -> bool:
@@ -150,10 +155,12 @@ def publish(engine: Engine, name: str, payload: Any, key: Any, dedupe: Any, sess
     key = None if key is None else names.key(key, "An event's key")
     dedupe = None if dedupe is None else names.key(dedupe, "dedupe")
     what = f"The payload of event {name!r}"
-    waits = (wait for plan in engine.registry.flows.values() for spec in plan.steps.values() for wait in spec.waits)
-    awaited = [wait for wait in waits if isinstance(wait, Event) and wait.name == name]
+    specs = [spec for plan in engine.registry.flows.values() for spec in plan.steps.values()]
+    awaited = [event for spec in specs for event in spec.events if event.name == name]
     if key is None and awaited and all(wait.key for wait in awaited):
         raise InvalidInput(f"Every step that waits for {name!r} has a key, so without key= it would reach nobody.")
+    if specs and not any(bool(event.key) == (key is not None) for event in awaited):
+        _warn_of_unawaited(engine, name)
     # Flows may read one event through different models, so each checks it and the payload is stored as given.
     text = engine.bounds.encode(payload, what)
     for wait in awaited:
@@ -163,3 +170,17 @@ def publish(engine: Engine, name: str, payload: Any, key: Any, dedupe: Any, sess
         if event_id is not None:
             unit.after_commit(lambda: courier.broadcast(engine, event_id))
     return event_id is not None
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_of_unawaited(engine: Engine, name: str) -> None:
+    """Once for each name. It is no error: a flow that this process has not imported may wait for the event."""
+    plans = engine.registry.flows.values()
+    known = {event.name for plan in plans for spec in plan.steps.values() for event in spec.events}
+    if name in known:
+        hint = " Its steps wait for it without a key, so publish it without one."
+    elif any(name in plan.signals for plan in plans):
+        hint = " That is a signal: send it with flows.signal."
+    else:
+        hint = nearest(name, known)
+    log.warning("No flow in this process waits for the event %r as it was published.%s", name, hint)

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator import courier, names
+from orchestrator import courier, names, restarts
 from orchestrator.definition import Seed
 from orchestrator.engine import Engine
 from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, nearest
 from orchestrator.flow import Flow
-from orchestrator.machine import position
 from orchestrator.machine.outside import replacement
 from orchestrator.options import one_of, whole
-from orchestrator.reading import load, not_found
+from orchestrator.reading import not_found
 from orchestrator.seeding import new_run
 from orchestrator.snapshots import snapshot
 from orchestrator.state import FlowCodec
-from orchestrator.writing import Writing, step_of, writing
-from orchestrator_stores import checkpoints, inbox, queries
+from orchestrator.writing import Writing, step_of, viewing, writing
+from orchestrator_stores import checkpoints, inbox, lineage, starts
 from orchestrator_stores.columns import digest
-from orchestrator_stores.records import INHERITED, Entry, Phase, RunRow
+from orchestrator_stores.records import RunRow
 
 POLICIES = ("reject", "ignore", "replace", "allow")
 
@@ -68,7 +67,16 @@ def _placed(engine: Engine, seed: Seed, where: Placement) -> tuple[Seed, str | N
     return seed, engine.bounds.encode(dict(where.context), "The context")
 
 
-def start(engine: Engine, seed: Seed, where: Placement, hero: Any, key: Any, on_duplicate: str, session: Any) -> RunRow:
+def start(
+    engine: Engine,
+    seed: Seed,
+    where: Placement,
+    hero: Any,
+    key: Any,
+    on_duplicate: str,
+    session: Any,
+    dedupe: Any = None,
+) -> RunRow:
     one_of(on_duplicate, POLICIES, "on_duplicate", InvalidInput)
     seed, context = _placed(engine, seed, where)
     fields: dict[str, Any] = {"context": context, "run_key": None if key is None else names.key(key, "key")}
@@ -76,8 +84,36 @@ def start(engine: Engine, seed: Seed, where: Placement, hero: Any, key: Any, on_
     if hero is not None:
         found = engine.host.identify(hero)
         fields |= {"hero_type": found.type, "hero_id": found.id, "hero_model": found.model}
-    with writing(engine, session, hero, one_statement=on_duplicate != "replace") as unit:
-        return _insert(engine, unit, seed, fields, on_duplicate if exclusive else "allow")
+    policy = on_duplicate if exclusive else "allow"
+    dedupe = None if dedupe is None else names.key(dedupe, "dedupe")
+    with writing(engine, session, hero, one_statement=policy != "replace" and dedupe is None) as unit:
+        if dedupe is None:
+            return _insert(engine, unit, seed, fields, policy)
+        return _insert_once(engine, unit, seed, fields, policy, digest(seed.definition.name, dedupe))
+
+
+def _insert_once(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], policy: str, token: str) -> RunRow:
+    """Start a run, unless an earlier start with this token gave one that is still stored."""
+    run_id = names.new_run_id()
+    while True:
+        if first := unit.latest(lambda connection: starts.run_of(connection, token)):
+            return first
+        if starts.add(unit.connection, token, run_id):
+            break
+        # Another start has just committed, or the token has outlived its run.
+        taken_by = unit.latest(lambda connection: starts.run_id_of(connection, token))
+        if first := unit.latest(lambda connection: starts.run_of(connection, token)):
+            return first
+        if taken_by and starts.repoint(unit.connection, token, taken_by, run_id):
+            break
+    try:
+        run = _insert(engine, unit, seed, {**fields, "id": run_id}, policy)
+    except (DuplicateRun, InvalidInput):  # the caller may go on with its transaction
+        starts.remove(unit.connection, token, run_id)
+        raise
+    if run.id != run_id:  # "ignore" found a live run, and a repeat must give that one too
+        starts.repoint(unit.connection, token, run_id, run.id)
+    return run
 
 
 def _insert(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], policy: str) -> RunRow:
@@ -123,6 +159,7 @@ def _announce_later(engine: Engine, unit: Writing, runs: Sequence[RunRow]) -> No
         engine.announce_start(runs)
 
     if runs:
+        unit.started.update(run.id for run in runs)
         unit.after_commit(announce)
 
 
@@ -138,8 +175,20 @@ def start_many(engine: Engine, flows: Iterable[Any], where: Placement, session: 
     return runs
 
 
-def restart(engine: Engine, run_id: str, step: str | None, by: str | None, *, once: bool = False) -> RunRow:
-    old = load(engine, run_id)
+def restart(
+    engine: Engine,
+    run_id: str,
+    step: str | None,
+    by: str | None,
+    *,
+    check: Callable[[sa.Connection, RunRow], None] | None = None,
+    session: Any = None,
+) -> RunRow:
+    """`check` may refuse the restart, once no other can be under way."""
+    with viewing(engine, session) as view:
+        old = view.latest(lambda connection: checkpoints.read(connection, run_id, state=True))
+    if old is None:
+        raise not_found(run_id)
     if not old.status.ended:
         raise InvalidTransition(f"Cannot restart run {old.id}: it is {old.status}. Resume it, or cancel it first.")
     if old.compensated and step is None:
@@ -158,32 +207,14 @@ def restart(engine: Engine, run_id: str, step: str | None, by: str | None, *, on
             f"Run {old.id} was saved by version {old.version}, which version {plan.version} cannot load."
         )
     state = plan.codec.dump(plan.codec.load(old.state or "", old.version))
-    home = old.home or {}
-    seed = Seed(plan, state, home.get("queue"), old.priority, home.get("timeout"), home.get("label"))
-    kept = (*INHERITED, "hero_type", "hero_id", "hero_model", "run_key", "schedule", "scheduled_for")
-    fields: dict[str, Any] = {name: getattr(old, name) for name in kept} | {"step": spec.name}
-    if brood := old.brood.get("before") if old.brood and position.spawned_here(old) else old.brood:
-        fields["brood"] = {**brood, "ended": brood["total"], "stuck": 0}
-    with writing(engine, None) as unit:
+    with writing(engine, session) as unit:
         # The lock keeps a second restart, and pruning, waiting. A caller's transaction may lock no run.
         if not unit.joined and checkpoints.lock(unit.connection, old.id) is None:
             raise not_found(old.id)
-        if once and queries.was_restarted(unit.connection, old.id):
-            raise InvalidTransition(f"Run {old.id} has been restarted already.")
-        if step is None:
-            fields |= _same_visit(unit.connection, old)
-        run = _insert(engine, unit, seed, fields, "reject" if old.exclusive else "allow")
-        notes = [
-            Entry(old.id, "operator", old.step, old.visit, "restarted", run.created_at, detail=run.id, actor=by),
-            Entry(run.id, "operator", run.step, run.visit, "continues", run.created_at, detail=old.id, actor=by),
-        ]
-        checkpoints.record(unit.connection, notes)
+        if check:
+            check(unit.connection, old)
+        attempted = bool(unit.latest(lambda connection: lineage.attempted(connection, [old])))
+        fields = restarts.fields_after(old, plan, step and spec.name, attempted)
+        run = _insert(engine, unit, restarts.seed_of(old, plan, state), fields, "reject" if old.exclusive else "allow")
+        checkpoints.record(unit.connection, restarts.notes(old, run, by))
     return run
-
-
-def _same_visit(connection: sa.Connection, old: RunRow) -> dict[str, Any]:
-    origin = old.origin if old.origin and old.origin[1] == old.visit else [old.id, old.visit]
-    fields: dict[str, Any] = {"origin": origin, "visit": old.visit, "tick": old.tick, "step_no": old.step_no}
-    if any(entry.visit == old.visit for entry in queries.latest_effects(connection, old.id, [old.step])):
-        fields["phase"] = Phase.TICK  # it has already served its delay
-    return fields

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 
-from orchestrator import courier, recovery, stalls
+from orchestrator import courier, deployed_events, recovery, stalls
 from orchestrator.engine import Engine
 from orchestrator.errors import DatabaseUnavailable
 from orchestrator.lease import Lease
@@ -19,6 +19,7 @@ from orchestrator_tasks.worker import Worker
 
 _EXPLAIN_EVERY = 10.0
 _TIDY_EVERY = 60.0
+_EVENTS_EVERY = 3600.0
 
 
 class Sweeper:
@@ -26,6 +27,7 @@ class Sweeper:
         self._engine, self._worker, self._lease = engine, worker, lease
         self._scheduler = Scheduler(engine)
         self._resender = Resender(engine, worker, lease)
+        self._events_every = 0.0
         self._last: dict[str, float] = {}
 
     def sweep(self) -> bool:
@@ -50,6 +52,11 @@ class Sweeper:
         with self._stage("explain stalled runs"):
             if settled and self._every("explain", _EXPLAIN_EVERY):
                 stalls.explain_queues(engine)
+        with self._stage("subscribe runs to deployed events"):
+            if self._worker.connected and self._every("events", self._events_every):
+                # Workers with older code may open such waits for as long as a deploy lasts.
+                woken = deployed_events.wake_outdated(engine)
+                self._events_every = 0.0 if woken else min(max(2 * self._events_every, 5.0), _EVENTS_EVERY)
         with self._stage("tidy up"):
             if self._worker.connected and self._every("tidy", _TIDY_EVERY):
                 recovery.resume_parked(engine, self._lease.queues, self._worker.name)
@@ -99,12 +106,12 @@ class Sweeper:
 def tidy(engine: Engine) -> bool:
     """Delete what has outlived its use. True if ended runs are left over."""
     database, settings = engine.database, engine.settings
-    now = database.now()
+    now, keep_events = database.now(), timedelta(seconds=settings.keep_events)
     with database.connect() as connection:
         workers.forget(connection, now - timedelta(hours=1))
-        events.forget(connection, now - timedelta(seconds=settings.keep_events))
+        events.forget(connection, events.needed_since(connection, now, keep_events))
     limits.forget_idle(database, now - timedelta(hours=1))
     if settings.retention is None:
         return False
-    pruning.prune_events(database, now - timedelta(seconds=max(settings.retention, settings.keep_events)))
+    pruning.prune_events(database, now - timedelta(seconds=settings.retention), keep_events)
     return pruning.prune(database, now - timedelta(seconds=settings.retention), at_most=1000) >= 1000

@@ -1,4 +1,4 @@
-"""Where a start, a signal or an event is written: in the caller's transaction, or in one of its own."""
+"""Where a call reads and writes: in the caller's transaction, or in one of its own."""
 
 from __future__ import annotations
 
@@ -10,17 +10,21 @@ import sqlalchemy as sa
 
 from orchestrator import context
 from orchestrator.engine import Engine
+from orchestrator_stores import checkpoints
 from orchestrator_stores.callers import off_the_loop
 
 T = TypeVar("T")
 
 
 class Writing:
+    """The connection that a call uses. Calling it does what must follow the commit."""
+
     def __init__(self, engine: Engine, connection: sa.Connection, *, joined: bool) -> None:
         self._engine = engine
         self.connection = connection
         self.joined = joined
         self.actions: list[Callable[[], None]] = []
+        self.started: set[str] = set()
 
     def after_commit(self, action: Callable[[], None]) -> None:
         self.actions.append(action)
@@ -38,12 +42,18 @@ class Writing:
 
         return off_the_loop(read_apart) if self._apart else read(self.connection)
 
+    def is_committed(self, run_id: str) -> bool:
+        """Whether others can see this run, as they cannot if the caller's open transaction has started it."""
+        if started_here(self._engine, run_id):
+            return False
+        return self.committed(lambda connection: checkpoints.read(connection, run_id)) is not None
+
     @property
     def _apart(self) -> bool:
         # Until the check, a SQLite file's tables may exist only in the caller's transaction.
         return self.joined and self._engine.database.checked
 
-    def run_actions(self) -> None:
+    def __call__(self) -> None:
         # An error here must not look like a failed commit. The sweeper does what is left undone.
         with context.outside_steps():
             for action in self.actions:
@@ -59,6 +69,23 @@ def step_of(engine: Engine) -> context.StepContext | None:
     return ctx if ctx is not None and ctx._engine is engine and not ctx._transaction.over else None
 
 
+def started_here(engine: Engine, run_id: str) -> bool:
+    """Whether the transaction that calls join without being asked to, such as Django's, has started this run."""
+    return any(isinstance(unit, Writing) and run_id in unit.started for unit in engine.host.pending(engine.database))
+
+
+@contextmanager
+def viewing(engine: Engine, session: Any) -> Iterator[Writing]:
+    """Where a read is made: in the caller's transaction if that is given or may hold writes, else apart from any."""
+    ctx = step_of(engine)
+    if session is not None or engine.host.pending(engine.database) or (ctx and ctx._transaction.used):
+        with writing(engine, session, one_statement=True) as unit:
+            yield unit
+    else:
+        with engine.database.connect() as connection:
+            yield Writing(engine, connection, joined=False)
+
+
 @contextmanager
 def writing(engine: Engine, session: Any, hero: Any = None, *, one_statement: bool = False) -> Iterator[Writing]:
     database = engine.database
@@ -72,9 +99,9 @@ def writing(engine: Engine, session: Any, hero: Any = None, *, one_statement: bo
             unit = Writing(engine, joined.connection, joined=True)
             yield unit
             if unit.actions:
-                joined.after_commit(unit.run_actions)
+                joined.after_commit(unit)
             return
     with database.connect() if one_statement else database.transaction() as connection:
         unit = Writing(engine, connection, joined=False)
         yield unit
-    unit.run_actions()
+    unit()

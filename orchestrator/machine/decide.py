@@ -50,6 +50,8 @@ def decide(
         new.progress_done, new.progress_total = work.progress or (new.progress_done, new.progress_total)
     _report(draft, happened, work)
     new.nudged = False
+    if work and work.topics and new.subscribed and new.visit == run.visit:
+        draft.subscribe(work.topics)
     if draft.cancelling and not new.status.ended and not position.doomed(new):
         draft.leave(draft.cancelling)
     elif request and request["to"] == "pause" and new.status in (Status.READY, Status.WAITING):
@@ -68,6 +70,8 @@ def first(run: RunRow, now: datetime, rules: Rules, plan: Definition, arrival: d
     elif run.wanted_key:
         draft.begin(Phase.SUCCEED)
         draft.wait(None, "Waiting for the run that it replaces to end.")
+    elif run.phase is Phase.LEAVE:
+        draft.ready()
     elif run.phase is Phase.TICK:
         draft.arrived(now)
     else:
@@ -90,8 +94,11 @@ def _report(draft: Draft, happened: on.Report, work: on.Work | None) -> None:
     match happened:
         case on.Returned():
             _returned(draft, happened, work)
-        case on.HookDone(hook):
-            _attempt(draft, "done", hook, output=work and work.output)
+        case on.Respawned(spawn, deadline_at):
+            run.deadline_at = deadline_at
+            _returned(draft, spawn, None)
+        case on.HookDone(hook, detail):
+            _attempt(draft, "done", hook, detail=detail, output=work and work.output)
             _hook_over(draft, hook)
         case on.Raised():
             _raised(draft, happened)
@@ -103,6 +110,10 @@ def _report(draft: Draft, happened: on.Report, work: on.Work | None) -> None:
             draft.arrived(due_at)
         case on.Opened():
             _opened(draft, happened)
+        case on.EventsChanged(topics):
+            draft.subscribe(topics)
+            draft.ready()
+            draft.keeps_ticket = True
         case on.Expired():
             _expired(draft)
         case on.Woke():
@@ -149,6 +160,8 @@ def _returned(draft: Draft, happened: on.Returned, work: on.Work | None) -> None
     run, before, result, hook = draft.run, draft.out.before, happened.result, happened.hook
     if hook is None:
         draft.enter()
+    elif hook == "skip_if":
+        draft.forget_entry()
     polled = (
         result.kind == "stay" and not happened.letter and (run.state, run.step_no) == (before.state, before.step_no)
     )
@@ -197,6 +210,7 @@ def _use_letter(draft: Draft, happened: on.Returned) -> None:
     mail[name] = mail.get(name, 1) - 1
     draft.run.mail = {name: count for name, count in mail.items() if count} or None
     draft.out.used = happened.letter.id
+    draft.wants_events = happened.letter.kind is Post.EVENT
 
 
 def _spawn(draft: Draft, happened: on.Returned) -> None:
@@ -205,19 +219,26 @@ def _spawn(draft: Draft, happened: on.Returned) -> None:
         draft.leave(draft.cancelling)
         return
     limit = happened.result.limit or total
+    # After a restart, some children have finished already.
+    finished = [child.child_no or 0 for child in happened.children if child.status.ended]
+    released = next((number for number, child in enumerate(happened.children) if child.held), total)
     run.brood = {
         "parent": run.id,
         "visit": run.visit,
         "total": total,
-        "ended": 0,
+        "ended": len(finished),
         "limit": limit,
-        "released": min(limit, total),
+        "released": released,
+        "ahead": [number for number in finished if number >= released],
         "on_error": happened.result.on_error,
         # The step may have read the results of the spawn before, and a restart runs it again.
         "before": run.brood and {name: run.brood[name] for name in ("parent", "visit", "total", "on_error")},
     }
     run.listening = False
+    if run.carried and (run.carried["step"] == run.step or position.respawns(draft.out.before)):
+        run.carried = None
     draft.out.children = list(happened.children)
+    draft.out.history += happened.history
     draft.begin(Phase.JOIN)
     draft.carry_on()
 
@@ -227,9 +248,9 @@ def _opened(draft: Draft, happened: on.Opened) -> None:
     draft.enter()
     run.deadline_at, run.awaits, run.listening = happened.deadline_at, spec.awaits, bool(spec.waits)
     _next_reminder(draft)
+    run.topics = None
     if happened.topics:
-        run.subscribed, draft.out.subscribe = True, list(happened.topics)
-        draft.post(run.id, Post.SUBSCRIBED)
+        draft.subscribe(happened.topics)
     if spec.waits:
         _attempt(draft, "waiting", "open", detail=", ".join(wait.name for wait in spec.waits))
     if "on_enter" in spec.hooks:
@@ -395,9 +416,11 @@ def _lost(draft: Draft, happened: on.Lost) -> None:
     hook = position.pending_hook(run)
     _attempt(draft, happened.outcome, hook, fault)
     spec = draft.spec
-    # With nothing to hold it back, the body may have begun, and is owed its on_exit.
+    # The body may have begun, and is owed its on_exit. Where something could hold it back, that is asked again.
     if hook is None and spec and not (spec.opens or spec.skip_if or "guard" in spec.hooks):
         draft.enter()
+    elif hook is None and run.entered_at is None:
+        run.maybe_entered = True
     run.task_id = None
     run.crashes += 1
     # What a timeout leads to depends on the step's Retry, so the next worker decides that, even after a crash.

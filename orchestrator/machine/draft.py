@@ -6,6 +6,7 @@ A visit goes: arrive, open, on_enter, ticks, leave, on_exit, follow. An ending g
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -48,6 +49,8 @@ class Draft:
         self.arrival: datetime | None = None  # what the next step's delay function gave
         self.cancelling: Move | None = None  # a cancel that came during the attempt
         self.keeps_ticket = False
+        self.wants_events = False  # more keyed events may be owed to the visit
+        self.returns_events = False  # the run leaves copies of events unused
 
     @property
     def spec(self) -> StepSpec | None:
@@ -120,7 +123,7 @@ class Draft:
     def _new_visit(self, step: str) -> None:
         run = self.run
         run.step, run.visit, run.tick, run.step_no, run.then = step, run.visit + 1, 0, 0, None
-        run.entered_at = None
+        self.forget_entry()
 
     def arrive(self, since: datetime) -> None:
         spec = self.spec
@@ -135,7 +138,10 @@ class Draft:
     def set_off(self) -> None:
         """Begin a run that first had to wait its turn, keeping the delay that it was started with."""
         since, self.run.tick_at = position.at(self.run.tick_at), None
-        self.arrive(max(since or self.now, self.now))
+        if self.run.phase is Phase.LEAVE:  # restarted after a step that was complete
+            self.ready()
+        else:
+            self.arrive(max(since or self.now, self.now))
 
     def arrived(self, due_at: datetime) -> None:
         spec = self.spec
@@ -149,6 +155,9 @@ class Draft:
             self.run.entered_at = self.now
             self.notify("step_entered")
 
+    def forget_entry(self) -> None:
+        self.run.entered_at, self.run.maybe_entered = None, False
+
     # Within a visit.
 
     def take_new_signals(self) -> None:
@@ -157,6 +166,19 @@ class Draft:
         if run.awaits and (spec := self.spec) and spec.awaits != run.awaits:
             run.awaits = {wait.name: wait.queue for wait in spec.waits if isinstance(wait, Signal)} | run.awaits
 
+    def subscribe(self, topics: Mapping[str, list[str]]) -> None:
+        """Wait for these events under these topics from now on. No name is dropped: this code may be older."""
+        run, old = self.run, self.run.topics or {}
+        changed = {name: new for name, new in topics.items() if new != old.get(name)}
+        run.wait_digest = self.spec.wait_digest if self.spec else None
+        if not changed:
+            return
+        self._discard([name for name in changed if name in old])
+        run.subscribed, run.topics = True, old | changed
+        run.awaits = (run.awaits or {}) | dict.fromkeys(changed, False)
+        self.out.subscribe |= changed
+        self.wants_events = True
+
     def carry_on(self) -> None:
         """Rest until the next thing that the visit needs: a letter, a tick, its children, a reminder, its deadline."""
         run = self.run
@@ -164,7 +186,7 @@ class Draft:
         if position.spawned_here(run):
             run.phase = Phase.JOIN
             self._join(alarm)
-        elif position.signalled(run):
+        elif position.signalled(run) or (run.listening and position.events_changed(run, self.spec)):
             self.ready()
         elif run.listening:
             self.wait(alarm, f"Waiting for {' or '.join(map(repr, run.awaits or ()))}.")
@@ -216,6 +238,8 @@ class Draft:
         """End the visit's waits, then its children, then run its last hook. Calling it again changes where to."""
         run, first = self.run, self.run.then is None
         self.stop_waiting()
+        if move.get("status") == Status.CANCELLED:
+            self.set_aside()
         run.then, run.held = move, False
         if position.live_children(run):
             if first:
@@ -228,24 +252,29 @@ class Draft:
         if self.plan is None and (run.cleanup or move["to"] != "end"):
             self.begin(Phase.LEAVE)
             self.ready()
-        elif spec and run.entered_at and hook in spec.hooks:
+        elif spec and position.owes_exit(run) and hook in spec.hooks:
             self.begin(Phase.RESET if hook == "on_reset" else Phase.EXIT)
             self.ready()
         else:
             self.follow()
 
+    def set_aside(self) -> None:
+        """A cancel overrides where a completed step was leading. A restart goes on there, and does not repeat it."""
+        run = self.run
+        if run.then and not position.doomed(run):
+            run.interrupted = {"then": run.then, "result": run.result}
+
     def stop_waiting(self) -> None:
         run = self.run
         spent = run.spent or []
         # A step that was skipped never waited, so a signal that came early stays for a later one.
-        over = [n for n, mailbox in (run.awaits or {}).items() if not mailbox and (run.entered_at or n in spent)]
-        if over:
-            run.spent = sorted({*spent, *over})
-            self._discard(over)
+        if run.entered_at and (over := [name for name, mailbox in (run.awaits or {}).items() if not mailbox]):
+            spent = run.spent = sorted({*spent, *over})
+        self._discard(spent)
         if run.subscribed:
             # A cancel can end a visit in the very transition that opens it.
-            self.out.unsubscribe, self.out.subscribe = True, []
-        run.awaits = run.deadline_at = run.tick_at = run.remind_at = None
+            self.out.unsubscribe, self.out.subscribe = True, {}
+        run.awaits = run.deadline_at = run.tick_at = run.remind_at = run.topics = run.wait_digest = None
         run.listening = run.subscribed = False
         run.reminded = 0
 
@@ -254,13 +283,22 @@ class Draft:
         for name in names:
             if count := mail.pop(name, 0):
                 self.out.discard.append(name)
-                self.record("signal", "unused", detail=name if count == 1 else f"{name} ({count} times)")
+                self.returns_events |= self.run.subscribed
+                outcome = "kept" if self._hears_again(name) else "unused"
+                self.record("signal", outcome, detail=name if count == 1 else f"{name} ({count} times)")
         self.run.mail = mail or None
+
+    def _hears_again(self, name: str) -> bool:
+        """True for an event with a key, which the run gets again at its next wait for it."""
+        if self.spec is None:
+            return name in (self.run.topics or ())
+        return any(wait.name == name and wait.key for wait in self.spec.events)
 
     def follow(self) -> None:
         run, spec = self.run, self.spec
         move = run.then or NEXT
         if self.cancelling and not position.doomed(run):
+            self.set_aside()
             move = self.cancelling
         if run.entered_at:
             self.notify("step_left")
@@ -277,7 +315,8 @@ class Draft:
 
     def _conclude(self, how: Move) -> None:
         run = self.run
-        run.then = run.entered_at = None
+        run.then = None
+        self.forget_entry()
         if run.ending is not None:
             # The finalizer is over. Its own failure counts only against a run that had not failed already.
             if run.ending["status"] == Status.FINISHED:
@@ -293,6 +332,8 @@ class Draft:
 
     def mark_ending(self, how: Move) -> None:
         run = self.run
+        if run.ending is None and self.plan and self.plan.finalizer:  # whose own spawns would replace the children
+            run.interrupted = {**(run.interrupted or {}), "brood": run.brood}
         run.ending = {"place": [run.step, run.visit, run.tick, run.step_no], **(run.ending or {}), **how}
 
     def undo_next(self) -> None:
@@ -341,6 +382,8 @@ class Draft:
             if run.ticket and not self.keeps_ticket:
                 self.post(run.id, Post.VACATE, ticket=run.ticket)
                 run.ticket = None
+        if self.returns_events or (self.wants_events and run.subscribed):
+            self.post(run.id, Post.SUBSCRIBED)
         if run.parent_id:
             change = position.stuck(run) - position.stuck(before)
             if run.status.ended and not before.status.ended:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
 from orchestrator.results import StepResult
-from orchestrator_stores.records import Letter, RunRow
+from orchestrator_stores.records import Entry, Letter, RunRow
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +31,7 @@ class Work:
     step_no: int
     progress: tuple[int, int | None] | None = None
     output: str | None = None
+    topics: Mapping[str, list[str]] | None = None  # of the step's events, by the keys that this state gives
 
 
 # Reported by the worker that holds the run. `hook` names the code that ran; None is the step's body.
@@ -42,11 +43,21 @@ class Returned:
     hook: str | None = None
     letter: Letter | None = None
     children: Sequence[RunRow] = ()
+    history: Sequence[Entry] = ()  # of children that go on from those of an earlier run
+
+
+@dataclass(frozen=True, slots=True)
+class Respawned:
+    """A restarted run has made the children of the spawn that it goes on from, without running the step again."""
+
+    spawn: Returned
+    deadline_at: datetime | None
 
 
 @dataclass(frozen=True, slots=True)
 class HookDone:
     hook: str
+    detail: str | None = None  # for the history
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +86,14 @@ class Arrived:
 @dataclass(frozen=True, slots=True)
 class Opened:
     deadline_at: datetime | None
-    topics: Sequence[tuple[str, str]]
+    topics: Mapping[str, list[str]]
+
+
+@dataclass(frozen=True, slots=True)
+class EventsChanged:
+    """A deploy has given the step other events or keys since the run began to wait there."""
+
+    topics: Mapping[str, list[str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +148,11 @@ class Delivered:
 
 
 @dataclass(frozen=True, slots=True)
+class Wake:
+    """A waiting run should be looked at by a worker."""
+
+
+@dataclass(frozen=True, slots=True)
 class Pause:
     by: str | None = None
     reason: str | None = None
@@ -155,11 +178,13 @@ class Cancel:
 
 Report = (
     Returned
+    | Respawned
     | HookDone
     | Raised
     | Halted
     | Arrived
     | Opened
+    | EventsChanged
     | Expired
     | Woke
     | Throttled
@@ -168,5 +193,6 @@ Report = (
     | Unknown
     | Lost
 )
-Outside = Delivered | Pause | Resume | Skip | Cancel
+Action = Pause | Resume | Skip | Cancel
+Outside = Delivered | Wake | Action
 Happening = Report | Outside

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, assert_never
 
 from orchestrator import redaction
@@ -11,7 +12,7 @@ from orchestrator.errors import InvalidTransition
 from orchestrator.machine import happenings as on
 from orchestrator.machine import position
 from orchestrator.machine.draft import NEXT, Draft, ending
-from orchestrator_stores.records import Letter, Phase, Post, Status
+from orchestrator_stores.records import Letter, Phase, Post, RunRow, Status
 
 _NAMED_CHILDREN = 5
 
@@ -28,10 +29,38 @@ def turns_owed(letters: Sequence[Letter]) -> list[Letter]:
     return [Letter(news["successor"], Post.TURN) for news in asked if "successor" in news]
 
 
+_ACTIONS: dict[str, type[on.Action]] = {"pause": on.Pause, "resume": on.Resume, "skip": on.Skip, "cancel": on.Cancel}
+
+
+def action_letter(run: RunRow, action: on.Action) -> Letter:
+    """An action that takes effect once its caller has committed, unless the run has by then left this position."""
+    expected: dict[str, Any] = {}
+    if isinstance(action, on.Skip):
+        expected = {"visit": run.visit, "phase": run.phase.value}
+    elif isinstance(action, on.Resume) and run.paused_from == "attempt":
+        expected = {"fence": run.fence}  # not a later pause, which may be at a step that must never run twice
+    payload = json.dumps({"options": asdict(action), "expected": expected})
+    return Letter(run.id, Post.ACTION, type(action).__name__.lower(), payload)
+
+
+def _action(draft: Draft, name: str, news: dict[str, Any]) -> None:
+    action = _ACTIONS[name](**news["options"])
+    try:
+        if any(getattr(draft.run, field) != value for field, value in news["expected"].items()):
+            raise InvalidTransition(f"The run had moved on by the time that this {name} was committed.")
+        apply(draft, action)
+    except InvalidTransition as refusal:
+        draft.record("operator", "refused", actor=action.by, detail=str(refusal))
+
+
 def apply(draft: Draft, happened: on.Outside) -> None:
     run = draft.run
     if isinstance(happened, on.Delivered):
         _delivered(draft, happened)
+        return
+    if isinstance(happened, on.Wake):
+        if run.status is Status.WAITING and run.phase is Phase.TICK and not run.ticket:
+            draft.ready()
         return
     action = type(happened).__name__.lower()
     if run.status.ended:
@@ -108,7 +137,7 @@ def _forget_missing_step(draft: Draft) -> None:
     """A step that no worker has cannot run its on_exit, and must not keep the run from leaving it."""
     if position.parked(draft.run):
         draft.stop_waiting()  # first, or its signals would count as early ones for a later step
-        draft.run.entered_at = None
+        draft.forget_entry()
 
 
 def _skip(draft: Draft, happened: on.Skip) -> None:
@@ -136,7 +165,7 @@ def _skip(draft: Draft, happened: on.Skip) -> None:
         draft.ready()
     elif run.phase in (Phase.EXIT, Phase.RESET):
         draft.notify("step_left")
-        run.entered_at = None
+        draft.forget_entry()
         draft.leave(run.then or NEXT)
     else:
         draft.leave(NEXT)
@@ -151,6 +180,7 @@ def _cancel(draft: Draft, happened: on.Cancel) -> None:
             payload = {"reason": f"Its parent {run.id} was cancelled by force.", "force": True}
             draft.out.cancel_children = json.dumps(payload)
         run.task_id = None
+        draft.set_aside()
         draft.mark_ending(how)
         draft.end()
     elif run.status is Status.RUNNING:
@@ -170,6 +200,8 @@ def _delivered(draft: Draft, happened: on.Delivered) -> None:
         news = json.loads(letter.payload or "{}")
         if letter.kind is Post.CANCEL:
             _cancel_letter(draft, news)
+        elif letter.kind is Post.ACTION:
+            _action(draft, letter.name or "", news)
         elif run.status.ended:
             continue
         elif letter.kind is Post.CHILD:
@@ -194,6 +226,7 @@ def _mail(draft: Draft, letter: Letter) -> None:
     draft.record(
         "signal", "received" if wanted else "unused", detail=name, actor=letter.sender, output=_shown(draft, letter)
     )
+    draft.returns_events |= letter.kind is Post.EVENT and not wanted
     if wanted and letter.id is not None:
         mail = run.mail or {}
         run.mail = {**mail, name: mail.get(name, 0) + 1}

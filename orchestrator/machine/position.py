@@ -6,6 +6,7 @@ import hashlib
 from datetime import UTC, datetime
 from uuid import UUID
 
+from orchestrator.definition import StepSpec
 from orchestrator_stores.records import Phase, RunRow, Status
 
 UNKNOWN_CODE = "UnknownCode"
@@ -54,8 +55,28 @@ def reminds(run: RunRow, now: datetime) -> bool:
     return due and not signalled(run) and (resting(run, now) or run.attempt == 1)
 
 
+def events_changed(run: RunRow, spec: StepSpec | None) -> bool:
+    """True if the step's events, or their keys, are not those that the run subscribed to."""
+    if spec is None or spec.wait_digest is None or run.phase is not Phase.TICK or run.entered_at is None:
+        return False
+    return run.wait_digest != spec.wait_digest
+
+
 def spawned_here(run: RunRow) -> bool:
     return run.brood is not None and run.brood["visit"] == run.visit and run.brood["parent"] == run.id
+
+
+def respawns(run: RunRow) -> bool:
+    """True if the run was restarted at a spawn, and has not made that spawn's children again yet."""
+    carried = run.carried
+    if carried is None or carried.get("anew") or run.phase not in (Phase.ARRIVE, Phase.OPEN, Phase.TICK):
+        return False
+    return bool(carried["visit"] == run.visit and not spawned_here(run))
+
+
+def owes_exit(run: RunRow) -> bool:
+    """True if the visit's body has begun, or may have."""
+    return run.entered_at is not None or run.maybe_entered
 
 
 def live_children(run: RunRow) -> int:
@@ -87,7 +108,7 @@ def takes(run: RunRow, name: str, visit: int | None) -> bool:
     """Whether a signal or event, sent for this visit or for none, may still be used."""
     if run.status.ended or doomed(run) or visit not in (None, run.visit):
         return False
-    return name not in (run.spent or ()) or (visit is not None and name in (run.awaits or ()))
+    return name not in (run.spent or ()) or (visit is not None and bool(run.awaits))
 
 
 def idempotency_key(run: RunRow, visit: int, tick: int, hook: str | None) -> str:

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 from uuid import uuid4
 
-from orchestrator import courier, recovery
+from orchestrator import courier, deployed_events, recovery
 from orchestrator.attempt import ProcessDeath
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import ConfigurationError, InvalidInput
@@ -87,6 +87,8 @@ class Harness:
             stack.callback(setattr, engine, "before_checkpoint", None)
             self._scheduler.fire_due()
             recovery.resume_parked(engine, None, _WORKER)
+            while deployed_events.wake_outdated(engine):
+                pass
             self._stack = stack.pop_all()
         return self
 
@@ -100,6 +102,10 @@ class Harness:
 
     def tick(self) -> bool:
         """Run one due message. False if there was none."""
+        if self._engine.host.pending(self._engine.database):
+            raise ConfigurationError(
+                "A worker would not see what this atomic() block has started or sent. Move the harness after it."
+            )
         if not self._has_due():
             self._sweep()
         if not self._has_due():

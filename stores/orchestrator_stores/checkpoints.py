@@ -165,9 +165,11 @@ def write(connection: sa.Connection, transition: Transition) -> bool:
     if transition.unsubscribe:
         connection.execute(_UNSUBSCRIBE, {"run": run.id})
     if transition.subscribe:
+        if transition.before.subscribed:
+            connection.execute(_UNSUBSCRIBE.where(subscriptions.c.name.in_(transition.subscribe)), {"run": run.id})
         common = {"run_id": run.id, "visit": run.visit}
-        rows = [{**common, "name": name, "topic": topic} for name, topic in transition.subscribe]
-        connection.execute(_SUBSCRIBE, rows)
+        pairs = [(name, topic) for name, topics in transition.subscribe.items() for topic in topics]
+        connection.execute(_SUBSCRIBE, [{**common, "name": name, "topic": topic} for name, topic in pairs])
     letters.settle(connection, transition)
     letters.post(connection, transition.letters, now)
     if transition.release or transition.cancel_children:

@@ -1,55 +1,70 @@
-"""Events: stored once, then copied into the inbox of each run that subscribes to their topic."""
+"""Events: stored once, then copied into the inbox of each run that they are for.
+
+An event without a key is copied at once to the runs that subscribe to it. One with a key stays in its table, and
+each run takes its own copy when it waits for it: see `keyed_events`.
+"""
 
 from __future__ import annotations
 
-from datetime import datetime
+from collections.abc import Sequence
+from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator_stores.columns import Instant, digest
+from orchestrator_stores.columns import Instant, ServerTime, digest
 from orchestrator_stores.database import Database, insert_unless_duplicate
-from orchestrator_stores.records import Letter, Post
-from orchestrator_stores.schema import events, inbox, subscriptions
+from orchestrator_stores.records import LIVE, Phase, Post, Status
+from orchestrator_stores.schema import events, inbox, runs, subscriptions
 
-# The `dedupe` of a keyed event's only letter is this and the event's id. A signal's is a digest.
-_RECEIPT = "event/"
+_BATCH = 500
 
 # Built once, since building a statement costs more than running it.
 _THIS = events.c.id == sa.bindparam("event")
-_LOCK = sa.select(events.c.topic, events.c.state, events.c.event_key).where(_THIS).with_for_update()
+_LOCK = sa.select(events.c.topic, events.c.state, events.c.event_key, events.c.routed_at).where(_THIS).with_for_update()
 _SUBSCRIBERS = (
     sa.select(subscriptions.c.id, subscriptions.c.run_id)
     .where(subscriptions.c.topic == sa.bindparam("topic"))
     .order_by(subscriptions.c.id)
 )
-_FIRST_SUBSCRIBER = _SUBSCRIBERS.limit(1)
 _NOW = sa.bindparam("now", type_=Instant)
-_LETTER: dict[str, sa.ColumnElement[Any]] = {
-    "run_id": subscriptions.c.run_id,
-    "visit": subscriptions.c.visit,
-    "kind": sa.literal(Post.EVENT.value),
-    "name": events.c.name,
-    "payload": events.c.payload,
-    "dedupe": sa.bindparam("receipt", type_=inbox.c.dedupe.type).label("dedupe"),
-    "state": sa.literal("new"),
-    "created_at": _NOW.label("created_at"),
-    "pending_since": _NOW.label("pending_since"),
+_CHOSEN = subscriptions.c.id.in_(sa.bindparam("chosen", expanding=True))
+_NO_PAYLOAD = {"payload": sa.null(), "payload_info": sa.null()}
+_ROUTED = events.update().where(_THIS).values(state="routed", **_NO_PAYLOAD)
+_KEPT = events.update().where(_THIS).values(state=sa.case((events.c.takers > 0, "routed"), else_="kept"))
+_NEWEST_RUN = sa.select(sa.func.max(runs.c.id)).scalar_subquery()
+_FIRST_KEPT = {
+    True: _KEPT.values(last_run_id=_NEWEST_RUN, routed_at=ServerTime()),
+    False: _KEPT.values(last_run_id=_NEWEST_RUN, routed_at=_NOW),
 }
-_COPIES = (
-    sa.select(*_LETTER.values())
-    .select_from(subscriptions.join(events, _THIS))
-    .where(subscriptions.c.id.in_(sa.bindparam("chosen", expanding=True)))
-)
-_COPY = inbox.insert().from_select(list(_LETTER), _COPIES).execution_options(preserve_rowcount=True)
-_KEEP = events.update().where(_THIS).values(state="kept")
-_ROUTED = events.update().where(_THIS).values(state="routed", payload=sa.null())
-_EARLY = (
+_UNROUTED_FOR_RUN = (
     sa.select(events.c.id)
     .join(subscriptions, subscriptions.c.topic == events.c.topic)
-    .where(subscriptions.c.run_id == sa.bindparam("run"), events.c.state.in_(["new", "kept"]))
-    .where(events.c.created_at >= sa.bindparam("since"))
+    .where(subscriptions.c.run_id == sa.bindparam("run"), events.c.state == "new")
     .order_by(events.c.id)
+)
+
+
+def _write_to_subscribers(source: sa.FromClause, kind: Post, **columns: sa.ColumnElement[Any]) -> sa.Insert:
+    values = {
+        "run_id": subscriptions.c.run_id,
+        "kind": sa.literal(kind.value),
+        "state": sa.literal("new"),
+        "created_at": _NOW.label("created_at"),
+        "pending_since": _NOW.label("pending_since"),
+        **columns,
+    }
+    return inbox.insert().from_select(list(values), sa.select(*values.values()).select_from(source).where(_CHOSEN))
+
+
+_NOTIFY = _write_to_subscribers(subscriptions, Post.SUBSCRIBED)
+_COPY = _write_to_subscribers(
+    subscriptions.join(events, _THIS),
+    Post.EVENT,
+    visit=subscriptions.c.visit,
+    name=events.c.name,
+    payload=events.c.payload,
+    payload_info=events.c.payload_info,
 )
 
 
@@ -58,7 +73,13 @@ def topic(name: str, key: str | None) -> str:
 
 
 def add(
-    connection: sa.Connection, name: str, key: str | None, payload: str, dedupe: str | None, now: datetime
+    connection: sa.Connection,
+    name: str,
+    key: str | None,
+    payload: str,
+    dedupe: str | None,
+    now: datetime,
+    payload_info: str | None = None,
 ) -> int | None:
     """The new event's id, or None for a repeated `dedupe`."""
     values = {
@@ -66,6 +87,7 @@ def add(
         "event_key": key,
         "topic": topic(name, key),
         "payload": payload,
+        "payload_info": payload_info,
         "dedupe": None if dedupe is None else digest(name, key, dedupe),
         "state": "new",
         "created_at": now,
@@ -75,45 +97,66 @@ def add(
 
 
 def route(database: Database, event_id: int) -> list[str]:
-    """Write the event to its subscribers and return their ids. A keyed one that reaches nobody is kept."""
-    now, this = database.now(), {"event": event_id}
+    """Write to a new event's subscribers and return their ids. A keyed one only tells them to take their copy."""
+    this, now = {"event": event_id}, database.now()
     with database.transaction() as connection:
         event = connection.execute(_LOCK, this).first()
-        if event is None or event.state not in ("new", "kept"):
+        if event is None or event.state != "new":
             return []
-        subscribers = _FIRST_SUBSCRIBER if event.state == "kept" else _SUBSCRIBERS
-        found = connection.execute(subscribers, {"topic": event.topic}).all()
-        written, sole = 0, len(found) == 1 and event.event_key is not None
-        values = {**this, "now": now, "receipt": f"{_RECEIPT}{event_id}" if sole else None}
-        for start in range(0, len(found), 500):
-            chosen = [row.id for row in found[start : start + 500]]
-            written += connection.execute(_COPY, {**values, "chosen": chosen}).rowcount
-        connection.execute(_KEEP if not written and event.event_key is not None else _ROUTED, this)
+        if event.event_key is None:
+            write, mark = _COPY, _ROUTED
+        elif event.routed_at is None:
+            write, mark = _NOTIFY, _FIRST_KEPT[database.clock is None]
+        else:
+            write, mark = _NOTIFY, _KEPT
+        found = connection.execute(_SUBSCRIBERS, {"topic": event.topic}).all()
+        for start in range(0, len(found), _BATCH):
+            chosen = [row.id for row in found[start : start + _BATCH]]
+            connection.execute(write, {**this, "now": now, "chosen": chosen})
+        connection.execute(mark, {**this, "now": now})
     return [row.run_id for row in found]
-
-
-def give_back(connection: sa.Connection, letter: Letter) -> None:
-    """Route a keyed event anew if its only subscriber stopped waiting before the delivery: it has reached nobody."""
-    if letter.kind is not Post.EVENT or letter.dedupe is None:
-        return
-    copy, original = inbox.c.id == letter.id, events.c.id == int(letter.dedupe.removeprefix(_RECEIPT))
-    payload = sa.select(inbox.c.payload).where(copy).scalar_subquery()
-    connection.execute(events.update().where(original).values(state="new", payload=payload))
-    connection.execute(inbox.update().where(copy).values(dedupe=None))
 
 
 def unrouted(connection: sa.Connection, before: datetime) -> list[int]:
     query = sa.select(events.c.id).where(events.c.state == "new", events.c.created_at <= before)
-    return list(connection.execute(query.order_by(events.c.created_at, events.c.id).limit(500)).scalars())
+    return list(connection.execute(query.order_by(events.c.created_at, events.c.id).limit(_BATCH)).scalars())
 
 
-def waiting_for(connection: sa.Connection, run_id: str, since: datetime) -> list[int]:
-    """The events that were kept for the run's topics, and the new ones, whose router may have died or missed it."""
-    return list(connection.scalars(_EARLY, {"run": run_id, "since": since}))
+def unrouted_for(connection: sa.Connection, run_id: str) -> list[int]:
+    """The events on a run's topics whose publisher has not routed them yet, and may have died."""
+    return list(connection.scalars(_UNROUTED_FOR_RUN, {"run": run_id}))
+
+
+def waiting_otherwise(
+    connection: sa.Connection, flow: str, version: int, steps: Sequence[str], wait_digest: str, limit: int
+) -> Sequence[str]:
+    """Ids of the runs that wait at these steps, but not for the events that this digest stands for."""
+    query = sa.select(runs.c.id).where(
+        runs.c.flow == flow,
+        runs.c.version <= version,
+        runs.c.step.in_(steps),
+        runs.c.status == Status.WAITING.value,
+        runs.c.phase == Phase.TICK.value,
+        runs.c.entered_at.is_not(None),
+        runs.c.ticket.is_(None),
+        sa.func.coalesce(runs.c.wait_digest, "-") != wait_digest,
+    )
+    return connection.scalars(query.limit(limit)).all()
+
+
+def needed_since(connection: sa.Connection, now: datetime, keep: timedelta) -> datetime:
+    """The time of the oldest event that a live run, or one that starts now, may still be owed."""
+    # Ids are in the order of time. One statement, so that no run is missed as it moves between statuses.
+    oldest = [
+        sa.select(runs.c.created_at).where(runs.c.status == status.value).order_by(runs.c.id).limit(1).scalar_subquery()
+        for status in LIVE
+    ]
+    starts = [time for time in connection.execute(sa.select(*oldest)).one() if time is not None]
+    return min([now, *starts]) - keep
 
 
 def forget(connection: sa.Connection, before: datetime) -> None:
-    """Drop old events. Those with a `dedupe` stay, to recognise a repeat, until the runs of their time are pruned."""
+    """Drop old events. One that reached a run and has a `dedupe` stays without its payload, to recognise a repeat."""
     old = sa.and_(events.c.state.in_(["kept", "routed"]), events.c.created_at < before)
-    connection.execute(events.delete().where(old, events.c.dedupe.is_(None)))
-    connection.execute(events.update().where(old).values(state="old", payload=sa.null()))
+    connection.execute(events.delete().where(old, sa.or_(events.c.dedupe.is_(None), events.c.state == "kept")))
+    connection.execute(events.update().where(old).values(state="old", **_NO_PAYLOAD))

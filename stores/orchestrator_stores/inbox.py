@@ -8,7 +8,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator_stores import events
 from orchestrator_stores.database import insert_unless_duplicate
 from orchestrator_stores.records import Letter, Post, Transition
 from orchestrator_stores.schema import inbox
@@ -16,7 +15,7 @@ from orchestrator_stores.schema import inbox
 BATCH = 500
 _SHOWN_PAYLOAD = 4000  # characters, up to which the history keeps a copy
 FOR_STEPS = (Post.SIGNAL, Post.EVENT)
-_FIELDS = ("run_id", "kind", "name", "payload", "visit", "dedupe", "sender", "id")
+_FIELDS = ("run_id", "kind", "name", "payload", "visit", "dedupe", "sender", "payload_info", "id")
 
 # Built once, since building a statement costs more than running it.
 _INSERT = inbox.insert()
@@ -99,9 +98,6 @@ def settle(connection: sa.Connection, transition: Transition) -> None:
         connection.execute(_MARK, {"ids": transition.kept, "state": "held", "delivery": run.revision})
     if refused := for_steps.difference(transition.kept):
         connection.execute(_MARK, {"ids": list(refused), "state": "unused"})
-        for letter in transition.received:
-            if letter.id in refused:
-                events.give_back(connection, letter)
     if transition.used:
         connection.execute(_MARK, {"ids": [transition.used], "state": "used"})
     if transition.discard:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
 from orchestrator_stores.database import Database
-from orchestrator_stores.schema import events, history, inbox, runs
+from orchestrator_stores.events import needed_since
+from orchestrator_stores.schema import events, history, inbox, runs, starts
 
 _BATCH = 500
 
@@ -63,14 +64,18 @@ def prune(database: Database, before: datetime, at_most: int | None = None) -> i
             ids = connection.execute(free).scalars().all()
             connection.execute(history.delete().where(history.c.run_id.in_(ids)))
             connection.execute(inbox.delete().where(inbox.c.run_id.in_(ids), inbox.c.state != "new"))
+            connection.execute(starts.delete().where(starts.c.run_id.in_(ids)))
             deleted += connection.execute(runs.delete().where(runs.c.id.in_(ids))).rowcount
         if at_most is not None and deleted >= at_most:
             break
     return deleted
 
 
-def prune_events(database: Database, before: datetime) -> None:
-    old = sa.and_(events.c.state.in_(["kept", "routed", "old"]), events.c.created_at < before)
+def prune_events(database: Database, before: datetime, keep: timedelta) -> None:
+    """Delete the events from before `before` that no live run may still be owed."""
+    now = database.now()
     with database.connect() as connection:
+        before = min(before, needed_since(connection, now, keep))
+        old = sa.and_(events.c.state.in_(["kept", "routed", "old"]), events.c.created_at < before)
         while ids := connection.execute(sa.select(events.c.id).where(old).limit(_BATCH)).scalars().all():
             connection.execute(events.delete().where(events.c.id.in_(ids)))

@@ -136,12 +136,13 @@ class RunRow:
     hero_model: str | None = None
     home: dict[str, Any] | None = None  # queue, timeout and label given at the start
     trace: dict[str, str] | None = None
-    topics: list[list[str]] | None = None  # the name and topic of each event that it has subscribed to
-    alive_since: float | None = None  # when the first of the runs that this one restarts began
-    interrupted: dict[str, Any] | None = None  # the move and result of a completed step that a cancel overrode
+    topics: dict[str, list[str]] | None = None  # what it has subscribed to, by the event's name
+    maybe_entered: bool = False  # the visit's first attempt was lost, and its body may have begun
+    earlier: dict[str, Any] | None = None  # the `ids` of the runs that this one restarts, and `since` when they lived
+    interrupted: dict[str, Any] | None = None  # for a restart: its children, and a move that a cancel overrode
     carried: dict[str, Any] | None = None  # the spawn of an earlier run whose children this one goes on with
-    seed: str | None = None  # a digest of what a child was spawned with
-    first_state: str | None = None  # of a child that may be compensated, and must then begin anew
+    seed_digest: str | None = None  # of what a child was spawned with
+    first_state: dict[str, Any] | None = None  # of a child that may be compensated, and must then begin anew
     unknown: dict[str, dict[str, Any]] | None = None  # keys that a newer release wrote, by column
 
 
@@ -182,9 +183,10 @@ class Post(StrEnum):
     CHILD = "child"  # a child ended, got stuck or came unstuck
     RELEASE = "release"  # a held child may begin
     CANCEL = "cancel"
+    ACTION = "action"  # an operator's, from a caller's transaction
     TURN = "turn"  # a limit's slot, or the hero or key, is free
-    # The last two are chores that must follow a checkpoint, written with it so that a crash cannot skip them.
-    SUBSCRIBED = "subscribed"
+    # The last two are chores that must follow a commit, written with it so that a crash cannot skip them.
+    SUBSCRIBED = "subscribed"  # take the keyed events that the run is owed, and give back those that it left unused
     VACATE = "vacate"
 
 
@@ -199,6 +201,7 @@ class Letter:
     visit: int | None = None
     dedupe: str | None = None
     sender: str | None = None
+    payload_info: str | None = None  # the payload's time zones and redacted values
     id: int | None = None
 
 
@@ -213,7 +216,7 @@ class Transition:
     children: list[RunRow] = field(default_factory=list)
     release: range | None = None  # numbers of the held children that may begin
     cancel_children: str | None = None  # the payload of a letter to each live child
-    subscribe: list[tuple[str, str]] = field(default_factory=list)  # event name and topic
+    subscribe: dict[str, list[str]] = field(default_factory=dict)  # the topics that replace those of each event
     unsubscribe: bool = False
     received: list[Letter] = field(default_factory=list)  # new letters that this transition read
     kept: list[int] = field(default_factory=list)  # those of them to hold for a step

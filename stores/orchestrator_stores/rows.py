@@ -17,7 +17,7 @@ from orchestrator_stores.schema import runs
 
 _COLUMNS = [field.name for field in dataclasses.fields(RunRow) if field.name in runs.c]
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(RunRow) if field.name not in runs.c}
-_NEWER_KEYS = ("topics", "alive_since", "interrupted", "carried", "seed", "first_state")
+_NEWER_KEYS = ("topics", "maybe_entered", "earlier", "interrupted", "carried", "seed_digest", "first_state")
 _KEYS = {"memo": [name for name in _DEFAULTS if name not in (*_NEWER_KEYS, "unknown")], "memo2": _NEWER_KEYS}
 _TIMES = [column.name for column in runs.c if isinstance(column.type, Instant)]
 _column_values = operator.attrgetter(*_COLUMNS)

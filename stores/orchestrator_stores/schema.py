@@ -144,6 +144,7 @@ inbox = _table(
     sa.Column("created_at", Instant, nullable=False),
     sa.Column("pending_since", Instant),
     sa.Column("sender", Name),
+    sa.Column("payload_info", json_text()),
     sa.Column("event_id", sa.BigInteger),  # of the keyed event that this is a copy of
     _sparse("inbox_event", "run_id", "event_id", where="event_id"),
     sa.Index("orchestrator_inbox_run", "run_id", "state", "delivery", "id"),
@@ -161,6 +162,7 @@ events = _table(
     sa.Column("dedupe", ascii_id(64)),
     sa.Column("state", sa.String(8), nullable=False),
     sa.Column("created_at", Instant, nullable=False),
+    sa.Column("payload_info", json_text()),
     sa.Column("routed_at", Instant),
     sa.Column("last_run_id", ascii_id()),  # the newest run at `routed_at`
     sa.Column("takers", sa.Integer),  # how many runs hold a copy of it, or have used one

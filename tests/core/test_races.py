@@ -27,7 +27,7 @@ def test_a_run_cancelled_as_it_subscribes_takes_no_event_from_the_next(flows, on
 
 
 @pytest.mark.parametrize("other_takes_it", [False, True])
-def test_an_event_that_just_misses_a_visit_is_kept_unless_another_run_took_it(flows, on_each_database, other_takes_it):
+def test_an_event_that_just_misses_a_visit_is_heard_at_the_next_wait(flows, on_each_database, other_takes_it):
     h, late = on_each_database, []
 
     @flows.register
@@ -44,7 +44,7 @@ def test_an_event_that_just_misses_a_visit_is_kept_unless_another_run_took_it(fl
 
         def cancel_if(self, ctx):
             if late and late.pop():
-                # Its publisher has copied it to the subscribers, and delivers it only after this checkpoint.
+                # Its publisher has routed it to the subscribers, and delivers it only after this checkpoint.
                 with flows.engine.database.connect() as connection:
                     event_id = events.add(connection, "paid", "order-1", '"late"', None, ctx.now)
                 events.route(flows.engine.database, event_id)
@@ -53,10 +53,8 @@ def test_an_event_that_just_misses_a_visit_is_kept_unless_another_run_took_it(fl
     other = other_takes_it and h.speedrun(flows.start(Payment(patience=600)).id)
     late.append(True)
     h.advance(70)
-    if other:
-        assert (flows.get(run.id).status, flows.get(other.id).result) == ("waiting", "in time")
-    else:
-        assert flows.get(run.id).result == "late"
+    assert flows.get(run.id).result == "late"
+    assert not other or flows.get(other.id).result == "in time"
     assert h.speedrun(flows.start(Payment(patience=600)).id).status == "waiting"
 
 
@@ -70,10 +68,9 @@ def test_what_a_listener_starts_outlives_the_step_whose_action_it_heard_of(flows
     class Stopper(Flow):
         @step
         def stop(self, ctx):
-            flows.cancel(idle.id)
+            flows.cancel(ctx.run_id, force=True)
             raise OSError
 
-    idle = h.speedrun(flows.start(Idle()).id)
     flows.listen(lambda event: event.kind == "run_ended" and flows.start(Idle(), key="successor"))
     flows.start(Stopper())
     h.tick()

@@ -100,10 +100,10 @@ class Dispatch:
     """An `on_commit` callback of the library's. It acts once, since a test may run such callbacks too."""
 
     def __init__(self, action: Callable[[], None]) -> None:
-        self._action: Callable[[], None] | None = action
+        self.action: Callable[[], None] | None = action
 
     def __call__(self) -> None:
-        action, self._action = self._action, None
+        action, self.action = self.action, None
         if action:
             action()
 

@@ -101,6 +101,13 @@ class DjangoHost(Host):
             with wrapper.wrap_database_errors:
                 raise error.orig or error from None
 
+    def pending(self, database: Database) -> list[Callable[[], None]]:
+        wrapper = connections[self.alias]
+        if isinstance(database, databases.HarnessDatabase) and not databases.in_own_atomic(wrapper):
+            return []
+        callbacks = [callback for _, callback, _ in wrapper.run_on_commit if isinstance(callback, databases.Dispatch)]
+        return [callback.action for callback in callbacks if callback.action]
+
     async def call_async(self, call: Callable[[Any], T], session: Any, hero: Any = None) -> T:
         result: T = await sync_to_async(call)(session)
         return result

@@ -31,7 +31,9 @@ def upgrade() -> None:
         sa.Column("wait_digest", ascii_id(16)),
         sa.Column("memo2", json_text()),
     )
-    _add("inbox", sa.Column("sender", Name), sa.Column("event_id", sa.BigInteger))
+    _add(
+        "inbox", sa.Column("sender", Name), sa.Column("payload_info", json_text()), sa.Column("event_id", sa.BigInteger)
+    )
     copied = sa.text("event_id IS NOT NULL")
     op.create_index(
         "orchestrator_inbox_event",
@@ -42,6 +44,7 @@ def upgrade() -> None:
     )
     _add(
         "events",
+        sa.Column("payload_info", json_text()),
         sa.Column("routed_at", Instant),
         sa.Column("last_run_id", ascii_id()),
         sa.Column("takers", sa.Integer),
