@@ -23,7 +23,7 @@ from orchestrator.restarts import Spawn
 from orchestrator.results import Received, StepResult
 from orchestrator_stores import events, inbox, limits
 from orchestrator_stores.columns import NAME_LENGTH, digest
-from orchestrator_stores.database import is_outage
+from orchestrator_stores.outages import cause_of, is_disk_full, is_outage, refuses_writes
 from orchestrator_stores.records import Letter, Phase, RunRow
 from orchestrator_stores.sessions import StepTransaction
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded, ends_task
@@ -354,7 +354,10 @@ class Attempt:
             error.__cause__ = None if isinstance(cause, SoftTimeLimitExceeded) else cause
         elif self.transaction.broken or (self.transaction.connection is not None and is_outage(error)):
             self.error = error
-            return on.Lost("crashed", "the database went away during its transaction")
+            why = f"the database went away during its transaction ({names.storable(cause_of(error), 500)})"
+            if refuses_writes(error):
+                why = f"the database refused its writes ({names.storable(cause_of(error), 500)})"
+            return on.Lost("crashed", why, disk_full=is_disk_full(error))
         self.error, fault = error, fault_of(error)
         if isinstance(error, StepMisuse | StateError) or (hook == "load" and not isinstance(error, StepTimeout)):
             cause_text = (

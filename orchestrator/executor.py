@@ -20,7 +20,8 @@ from orchestrator.machine.decide import COMPLETED, decide, keep_running
 from orchestrator.registry import lacks
 from orchestrator.scrubbing import scrubbed, secrets_of
 from orchestrator.seeding import arrival_of
-from orchestrator_stores import checkpoints, queries
+from orchestrator_stores import checkpoints, due, queries
+from orchestrator_stores.outages import cause_of, is_disk_full, refuses_writes
 from orchestrator_stores.records import Phase, RunRow, Status, Transition
 from orchestrator_stores.rows import copy_run
 from orchestrator_stores.sessions import StepTransaction
@@ -70,6 +71,8 @@ class _Execution:
             run = self._read()
         except DatabaseUnavailable as error:
             log.warning("%s. Waiting for it.", error)
+            if refuses_writes(error):
+                time.sleep(1)  # it still answers reads, so the message would come straight back
             run = self._read_after_outage()
             self.began = self.step_began = time.monotonic()
             if run and (run.status, run.fence, run.claim) == (Status.RUNNING, delivery.fence, number):
@@ -159,7 +162,10 @@ class _Execution:
                     # The step's writes died with the connection, so its checkpoint must never land alone.
                     transaction.close()
                     transaction, work = None, None
-                    report = on.Lost("crashed", f"its transaction did not commit: {fault_of(error)}")
+                    why = f"its transaction did not commit: {fault_of(error)}"
+                    report = on.Lost("crashed", why, disk_full=is_disk_full(error))
+                elif refuses_writes(error):
+                    self._explain_wait(run, error, first=failures == 1)
                 elif work and (refusals := refusals + 1 if self._takes_other_writes(run) else 0) == _REFUSALS:
                     reason = f"The database refuses this checkpoint: {fault_of(error)}. Fix that and resume the run."
                     work, report = None, on.Halted(reason, fault_of(error), position.pending_hook(run))
@@ -170,6 +176,15 @@ class _Execution:
                 landed = fresh and doubtful and (fresh.fence, fresh.task_id) == (doubtful.run.fence, run.task_id)
                 return doubtful if landed else None
             run = fresh
+
+    def _explain_wait(self, run: RunRow, error: BaseException, *, first: bool) -> None:
+        """Say why a checkpoint has to wait. A full disk may still have room for that."""
+        if first:
+            log.warning("%s. Waiting for it.", error)
+        if run.reason is None and is_disk_full(error):
+            reason = f"{run.step} has ended, and its checkpoint waits for space in the database: {cause_of(error)}"
+            with contextlib.suppress(DatabaseUnavailable, sa.exc.SQLAlchemyError, SoftTimeLimitExceeded):
+                due.explain_attempt(self.database, run, reason)
 
     def _takes_other_writes(self, run: RunRow) -> bool:
         """Tells a checkpoint that is refused from a database that is away, busy, or read-only during a failover."""

@@ -32,6 +32,7 @@ class Settings(BaseModel):
     heartbeat: Seconds = 3
     sweep_interval: Seconds = 1
     resend_after: Seconds = 5
+    max_connections: int | None = Field(None, ge=3)
     max_recoveries: int = Field(3, ge=0)
     unknown_code_patience: Seconds = 600
     long_step: Seconds = 3600

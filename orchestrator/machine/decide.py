@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, assert_never
 
 from orchestrator.definition import Definition, StepSpec
@@ -422,11 +422,16 @@ def _lost(draft: Draft, happened: on.Lost) -> None:
     elif hook is None and run.entered_at is None:
         run.maybe_entered = True
     run.task_id = None
-    run.crashes += 1
+    if not happened.disk_full:
+        run.crashes += 1
     # What a timeout leads to depends on the step's Retry, so the next worker decides that, even after a crash.
     if run.lost != "timeout" and (hook != "wait" or happened.outcome == "timeout"):
         run.lost = happened.outcome
-    if run.crashes > draft.rules.settings.max_recoveries and happened.outcome == "crashed":
+    if happened.disk_full:
+        run.attempt += 1
+        again = draft.now + timedelta(seconds=draft.rules.settings.lease)
+        draft.ready(again, f"The database is full, so {run.step} will run again: {happened.why}. Free some space.")
+    elif run.crashes > draft.rules.settings.max_recoveries and happened.outcome == "crashed":
         run.error_type = fault.type
         draft.pause(
             f"{run.step} lost its worker {run.crashes} times in a row, so it may be what kills it. Look for memory "

@@ -137,6 +137,7 @@ class Lost:
 
     outcome: Literal["crashed", "timeout"]
     why: str
+    disk_full: bool = False  # an outage, which is no fault of the step's however often it happens
 
 
 # From outside.

@@ -13,7 +13,8 @@ Name = sa.String(NAME_LENGTH)
 
 
 def _table(name: str, *items: Any) -> sa.Table:
-    options: dict[str, Any] = {"mysql_charset": "utf8mb4", "mysql_collate": "utf8mb4_bin"}
+    # MySQL's table options are in the migrations alone: naming one here would import its dialect.
+    options: dict[str, Any] = {}
     # SQLite would give a deleted row's id to the next, and a late delete of the first would then hit the second.
     options["sqlite_autoincrement"] = name in ("inbox", "tickets", "events")
     return sa.Table(f"orchestrator_{name}", metadata, *items, **options)
