@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import re
 import typing
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from pydantic import BaseModel
@@ -63,8 +64,8 @@ def field_types(kind: type) -> dict[str, Any]:
     return {}
 
 
-def secrets(names: Collection[str], *values: Any) -> list[str]:
-    """The texts under these names in JSON values or models, longest first."""
+def values_under(names: Collection[str], *values: Any) -> set[str]:
+    """What is under these names in JSON values or models, as texts."""
     found: set[str] = set()
     seen: set[tuple[int, bool]] = set()
     line = [(value, False) for value in values] if names else []
@@ -75,13 +76,27 @@ def secrets(names: Collection[str], *values: Any) -> list[str]:
             members = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
         if not isinstance(members, dict | list | tuple | set | frozenset):
             if marked and value is not None and not isinstance(value, bool):
-                # An exception often quotes a value with `repr`, which escapes it.
-                found |= {str(value), repr(str(value))[1:-1]}
+                found.add(str(value))
         elif (id(value), marked) not in seen:
             seen.add((id(value), marked))
             pairs = members.items() if isinstance(members, dict) else ((None, item) for item in members)
             line += [(item, marked or name in names) for name, item in pairs]
-    return sorted((text for text in found if len(text) >= _SHORTEST), key=len, reverse=True)
+    return {text for text in found if len(text) >= _SHORTEST}
+
+
+def spellings(value: str) -> set[str]:
+    """A value as it is, and as `repr` and JSON escape it."""
+    return {value, repr(value)[1:-1], json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1]}
+
+
+def spelt_out(values: Iterable[str]) -> list[str]:
+    """Every spelling of these values, longest first, as `scrub` and `mask` take them."""
+    return sorted({text for value in values for text in spellings(value)}, key=len, reverse=True)
+
+
+def secrets(names: Collection[str], *values: Any) -> list[str]:
+    """Every spelling of what is under these names."""
+    return spelt_out(values_under(names, *values))
 
 
 def scrub(text: str, hidden: Collection[str]) -> str:

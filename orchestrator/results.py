@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
+from collections import UserList
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from orchestrator.definition import Seed
@@ -53,6 +57,72 @@ class ChildResult:
     ok: bool
     value: Any
     error: str | None
+
+
+class LargeResults(UserList[Any]):
+    """`ctx.results` when they are too large to hold at once. It keeps the batch that was read last.
+
+    A change, such as `sort` or `append`, reads all of them into `data`, which is used from then on.
+    """
+
+    def __init__(self, batches: Sequence[range], read: Callable[[range], list[Any]]) -> None:
+        self._batches = batches
+        self._read = read
+        self._latest: tuple[range, list[Any]] = (range(0), [])
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return list(self)
+
+    @property
+    def in_memory(self) -> bool:
+        return "data" in vars(self)
+
+    def __len__(self) -> int:
+        return len(self.data) if self.in_memory else self._batches[-1].stop
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.in_memory:
+            return self.data[index]
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        number = range(len(self))[index]
+        batch, results = self._latest
+        if number not in batch:
+            batch = self._batches[bisect.bisect_right(self._batches, number, key=lambda each: each.stop)]
+            results = self._read(batch)
+            self._latest = (batch, results)
+        return results[number - batch.start]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[number] for number in range(len(self)))
+
+    def __contains__(self, item: object) -> bool:
+        return any(result == item for result in self)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | UserList):
+            return NotImplemented
+        return len(self) == len(other) and all(mine == theirs for mine, theirs in zip(self, other, strict=True))
+
+    def __repr__(self) -> str:
+        return f"<the results of {len(self):,} children>"
+
+    # UserList would read all of them for these two, and make the next four of this class.
+    count = Sequence.count  # type: ignore[assignment]
+    index = Sequence.index  # type: ignore[assignment]
+
+    def copy(self) -> Any:
+        return list(self)
+
+    def __add__(self, other: Any) -> Any:
+        return [*self, *other]
+
+    def __radd__(self, other: Any) -> Any:
+        return [*other, *self]
+
+    def __copy__(self) -> Any:
+        return list(self)
 
 
 @dataclass(frozen=True, slots=True)

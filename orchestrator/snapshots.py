@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from orchestrator import redaction
+from orchestrator import hiding, redaction, zones
 from orchestrator.machine import position
 from orchestrator_stores.records import Entry, RunRow, Status
 
@@ -70,21 +70,25 @@ class Run(BaseModel):
     updated_at: datetime
     ended_at: datetime | None
     redacted: list[str]
+    _hidden: tuple[str, ...] = ()
 
     def masked(self) -> Run:
-        """The run as people may see it: without the values of its `redacted` fields."""
-        if not self.redacted:
+        """The run as people may see it: without its `redacted` fields' values, or those that it got from other runs."""
+        if not (self.redacted or self._hidden):
             return self
-        hidden = redaction.secrets(self.redacted, self.state)
+        hidden = self._secrets()
         shown = ("state", "result", "context", "reason", "key")
         hero = self.hero and (self.hero[0], redaction.scrub(self.hero[1], hidden))
         return self.model_copy(update={"hero": hero, **self._without(hidden, self, shown)})
 
     def masked_history(self, entries: Iterable[HistoryEntry]) -> list[HistoryEntry]:
         """Entries of this run, likewise. Workers mask what they write, but not an operator's words."""
-        hidden = redaction.secrets(self.redacted, self.state)
-        shown = ("detail", "error", "traceback", "output") if self.redacted else ()
+        hidden = self._secrets()
+        shown = ("detail", "error", "traceback", "output") if self.redacted or hidden else ()
         return [entry.model_copy(update=self._without(hidden, entry, shown)) for entry in entries]
+
+    def _secrets(self) -> list[str]:
+        return redaction.spelt_out({*self._hidden, *redaction.values_under(self.redacted, self.state)})
 
     def _without(self, hidden: Collection[str], model: BaseModel, fields: Iterable[str]) -> dict[str, Any]:
         return {name: redaction.mask(getattr(model, name), self.redacted, hidden) for name in fields}
@@ -132,12 +136,27 @@ def _mapping(text: str | None) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def _state(run: RunRow) -> dict[str, Any]:
+    state = _mapping(run.state)
+    state.pop(zones.STATE_KEY, None)
+    return state
+
+
+def result_of(run: RunRow) -> Any:
+    """What a finished run gave `ctx.finish`, or else its final state."""
+    if run.status is not Status.FINISHED:
+        return None
+    if run.result is None and run.state is not None:
+        return _state(run)
+    return _parsed(run.result)
+
+
 def snapshot(run: RunRow, redacted: Collection[str] = ()) -> Run:
     """`redacted` adds the fields that the code has marked since the run began."""
     brood = run.brood
     derived: dict[str, Any] = {
-        "state": _mapping(run.state),
-        "result": _parsed(run.result or run.state) if run.status is Status.FINISHED else None,
+        "state": _state(run),
+        "result": result_of(run),
         "context": _mapping(run.context),
         "waiting_for": list(run.awaits or ()),
         "progress": None if run.progress_done is None else Progress(run.progress_done, run.progress_total),
@@ -150,9 +169,12 @@ def snapshot(run: RunRow, redacted: Collection[str] = ()) -> Run:
         ),
         "hero": (run.hero_type, run.hero_id) if run.hero_type else None,
         "key": run.run_key,
-        "redacted": sorted({*redacted, *(run.home or {}).get("redacted", ())}),
+        "redacted": sorted({*redacted, *hiding.marked_in(run)}),
     }
-    return Run(**{name: derived[name] if name in derived else getattr(run, name) for name in Run.model_fields})
+    picture = Run(**{name: derived[name] if name in derived else getattr(run, name) for name in Run.model_fields})
+    if run.hidden:
+        picture._hidden = tuple(hiding.listed_in(run))
+    return picture
 
 
 def history_entry(entry: Entry) -> HistoryEntry:

@@ -3,90 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import typing
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
 
+from orchestrator import unknown_keys, zones
+from orchestrator.bounds import Bounds as Bounds
 from orchestrator.errors import DefinitionError, StateError, nearest
 from orchestrator.flow import Flow
 from orchestrator.redaction import field_types
 
 _SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
-_SCALARS = {int, float, bool, type(None)}
-_SEQUENCES = (list, tuple, set, frozenset, deque)
-_CONTAINERS = (dict, *_SEQUENCES, BaseModel)
-_UNKNOWN = "__unknown_fields__"
+_EXTRA_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+_OURS = (unknown_keys.ATTRIBUTE, unknown_keys.TABLE)
 _ADVICE = "Declare its exact type, and keep validators from changing a value that is already valid."
-
-
-@dataclass(frozen=True, slots=True)
-class Bounds:
-    max_state_bytes: int
-    max_depth: int
-
-    def check(self, text: str, what: str) -> str:
-        if len(text) > self.max_state_bytes or len(text.encode()) > self.max_state_bytes:
-            raise self._too_large(what)
-        return text
-
-    def weigh(self, value: Any, what: str) -> None:
-        """Refuse a value before it is written out: shared references can make its text far larger than itself."""
-        least, level = 0, {0: ([value], 1)}
-        for _ in range(self.max_depth + 1):
-            below: dict[int, tuple[Any, int]] = {}
-            for container, copies in level.values():
-                members = _members(container)
-                least += copies * 2 * len(members)  # a character and a separator each
-                for member in members if least <= self.max_state_bytes else ():
-                    if isinstance(member, str | bytes):
-                        least += copies * len(member)
-                    elif type(member) not in _SCALARS and _nests(member):
-                        below[id(member)] = (member, copies + below.get(id(member), (None, 0))[1])
-                if least > self.max_state_bytes:
-                    raise self._too_large(what)
-            if not below:
-                return
-            level = below
-        raise StateError(f"{what} is nested past the limit of {self.max_depth} levels (max_depth).")
-
-    def encode(self, value: Any, what: str) -> str:
-        """A result, payload or context as JSON text. Models, dates and decimals take their JSON form."""
-        self.weigh(value, what)
-        try:
-            plain = to_jsonable_python(value, by_alias=False)
-            return self.check(json.dumps(plain, ensure_ascii=False, allow_nan=False, separators=(",", ":")), what)
-        except StateError:
-            raise
-        except ValueError as error:
-            raise StateError(f"{what} cannot be saved as JSON: {error}") from None
-
-    def _too_large(self, what: str) -> StateError:
-        return StateError(
-            f"{what} is over the limit of {self.max_state_bytes:,} bytes (max_state_bytes). Keep large data "
-            "elsewhere and save its id."
-        )
-
-
-def _nests(value: Any) -> bool:
-    return isinstance(value, _CONTAINERS) or hasattr(type(value), "__dataclass_fields__")
-
-
-def _members(container: Any) -> Collection[Any]:
-    if isinstance(container, dict):
-        return [*container, *container.values()]
-    if isinstance(container, BaseModel):
-        names: Iterable[str] = (*type(container).model_fields, *(container.model_extra or ()))
-    else:
-        names = getattr(container, "__dataclass_fields__", ())
-    return container if isinstance(container, _SEQUENCES) else [getattr(container, name, None) for name in names]
 
 
 def explain(error: ValidationError, known: Any = ()) -> str:
@@ -118,48 +55,94 @@ class FlowCodec:
         try:
             if version < self._version:
                 text = self._upgrade(text, version)
-            if self._cls.model_config.get("extra") != "ignore":
-                with contextlib.suppress(ValidationError):
-                    return self._parse(text)
-            return self._parse_known(text)
+            if f'"{zones.STATE_KEY}"' not in text:
+                return self._load(text)
+            values = json.loads(text)
+            saved_zones = values.pop(zones.STATE_KEY, {})
+            flow: Flow = zones.restore(self._load(_json(values)), saved_zones)
+            return flow
         except ValidationError as error:
             raise StateError(f"The saved state does not fit {self._name}. {explain(error)}") from None
 
     def _upgrade(self, text: str, version: int) -> str:
         state = json.loads(text)
+        saved_zones = state.pop(zones.STATE_KEY, {})
         upgraded = self._cls.upgrade(version, state)  # type: ignore[attr-defined]
         if not isinstance(upgraded, dict):
             raise StateError(f"{self._name}.upgrade must return the state as a dict, not {type(upgraded).__name__}.")
-        return self._bounds().encode(upgraded, "The upgraded state")
+        text = self._bounds().encode(upgraded, "The upgraded state")
+        return _with_zones(text, saved_zones | zones.collect(upgraded))
 
-    def _parse(self, text: str) -> Flow:
-        return self._cls.model_validate_json(text, by_alias=False, by_name=True)
+    def _parse(self, text: str, extra: Literal["ignore"] | None = None) -> Flow:
+        return self._cls.model_validate_json(text, by_alias=False, by_name=True, extra=extra)
 
-    def _parse_known(self, text: str) -> Flow:
-        """Keys that a newer deploy added ride along unseen, so that this code does not drop them."""
-        values = json.loads(text)
-        if not isinstance(values, dict):
-            return self._parse(text)
-        unknown = {key: values.pop(key) for key in list(values) if key not in self._cls.model_fields}
-        flow = self._parse(json.dumps(values))
-        flow.__dict__[_UNKNOWN] = unknown
+    def _load(self, text: str) -> Flow:
+        """Keys that a newer deploy added stay with the flow unseen, so that this code does not drop them."""
+        try:
+            flow = self._parse(text)
+        except ValidationError as error:
+            return self._load_without_refused_keys(text, error)
+        if self._holds_all_of(flow, text):
+            return flow
+        unknown_keys.attach(flow, json.loads(text), [])
+        return flow
+
+    def _holds_all_of(self, flow: Flow, text: str) -> bool:
+        """A quick test that passes for nearly every state without unknown keys."""
+        if text.count("{") == 1 and self._cls.model_config.get("extra") == "forbid":
+            return True
+        try:
+            return self._serialize(flow) == text
+        except StateError:
+            return False
+
+    def _load_without_refused_keys(self, text: str, error: ValidationError) -> Flow:
+        refused = {item["loc"][-1] for item in error.errors() if item["type"] in _EXTRA_KEY and item["loc"]}
+        if not refused:
+            raise error
+        # An error's place does not tell which member of a union was meant. Loading leniently does.
+        saved = json.loads(text)
+        removed = unknown_keys.remove(self._parse(text, extra="ignore"), saved, refused)
+        flow = self._parse(_json(saved))
+        unknown_keys.attach(flow, saved, removed)
         return flow
 
     def dump(self, state: Flow) -> str:
-        self._bounds().weigh(state, f"The state of {self._name}")
-        unknown = state.__dict__.pop(_UNKNOWN, None)
-        try:
+        contents = self._bounds().weigh(state, f"The state of {self._name}")
+        with _set_aside(contents.carriers):
+            validated = state
             try:
                 text = self._faithful(state)
             except StateError:
                 # Assignments are not validated as they happen, so "3" may yet become 3.
-                text = self._faithful(self._revalidate(state))
-        finally:
-            if unknown:
-                state.__dict__[_UNKNOWN] = unknown
-        if unknown:
-            text = json.dumps(json.loads(text) | unknown, ensure_ascii=False, separators=(",", ":"))
+                validated = self._revalidate(state)
+                text = self._faithful(validated)
+        if contents.carriers:
+            text = self._with_unknown_keys(state, validated, text)
+        if contents.has_zones or validated is not state:
+            text = _with_zones(text, zones.collect(validated))
         return text
+
+    def _with_unknown_keys(self, state: Flow, validated: Flow, text: str) -> str:
+        written = json.loads(text)
+        kinds: dict[tuple[type, str], list[unknown_keys.Carried]] = defaultdict(list)
+        for carried in unknown_keys.find(state, validated, written):
+            kinds[carried.owner, carried.key].append(carried)
+        if not self._add_unless_read(written, [each for kind in kinds.values() for each in kind], validated):
+            for kind in kinds.values():
+                self._add_unless_read(written, kind, validated)
+        return _json(written)
+
+    def _add_unless_read(self, written: Any, keys: list[unknown_keys.Carried], state: Flow) -> bool:
+        """Leave out keys that a validator reads, such as a field's former name: they would undo the step's work."""
+        for carried in keys:
+            carried.node[carried.key] = carried.value
+        with contextlib.suppress(ValidationError):
+            if same(state, self._load(_json(written))):
+                return True
+        for carried in keys:
+            del carried.node[carried.key]
+        return False
 
     def _revalidate(self, state: Flow) -> Flow:
         try:
@@ -190,6 +173,25 @@ class FlowCodec:
             raise StateError(f"{what} cannot be saved as JSON: {error}") from None
 
 
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _with_zones(text: str, found: zones.Zones) -> str:
+    return _json({**json.loads(text), zones.STATE_KEY: found}) if found else text
+
+
+@contextlib.contextmanager
+def _set_aside(carriers: list[Any]) -> Iterator[None]:
+    """Pydantic takes an object with an attribute of ours for the wrong member of a union."""
+    taken = [(vars(each), name, vars(each).pop(name)) for each in carriers for name in _OURS if name in vars(each)]
+    try:
+        yield
+    finally:
+        for attributes, name, value in taken:
+            attributes[name] = value
+
+
 def same(one: Any, other: Any) -> bool:
     if one == other:
         return True
@@ -200,9 +202,15 @@ def same(one: Any, other: Any) -> bool:
         return False
     if isinstance(one, BaseModel):
         return same(dict(one), dict(other))
+    if dataclasses.is_dataclass(one):
+        return all(same(getattr(one, field.name), getattr(other, field.name)) for field in dataclasses.fields(one))
+    if isinstance(one, set | frozenset):
+        return len(one) == len(other) and all(any(same(item, twin) for twin in other - one) for item in one - other)
+    if isinstance(one, dict) and one.keys() == other.keys():
+        return all(same(one[key], other[key]) for key in one)
     if isinstance(one, dict):
-        return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
-    return isinstance(one, list | tuple) and len(one) == len(other) and all(map(same, one, other))
+        return same(list(one.items()), list(other.items()))
+    return isinstance(one, list | tuple | deque) and len(one) == len(other) and all(map(same, one, other))
 
 
 def encode_payload(adapter: TypeAdapter[Any] | None, payload: Any, bounds: Bounds, what: str) -> str:
