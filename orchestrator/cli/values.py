@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Sequence
-from decimal import Decimal
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from orchestrator.cli import exact_json
 from orchestrator.cli.failures import Failure
 
 _PAIR = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)
@@ -39,65 +38,62 @@ class Values:
 
     def as_inputs(self) -> dict[str, Any]:
         """Pairs stay text, as from a form: a pipeline declares the types of its inputs."""
-        return {**self._named(), **self._texts}
+        inputs: dict[str, Any] = exact_json.settle({**self._named(), **self._texts})
+        return inputs
 
     def as_state(self, cls: type[BaseModel] | None = None) -> dict[str, Any]:
-        return {**self._named(), **self._typed(cls and partial(cls.model_validate, by_name=True))}
+        state: dict[str, Any] = self._typed(self._named(), cls and partial(cls.model_validate, by_name=True))
+        return state
 
     def as_payload(self, adapter: TypeAdapter[Any] | None) -> Any:
-        if not self._texts:
-            return self._document
-        return {**self._named(), **self._typed(adapter and partial(adapter.validate_python, by_name=True))}
+        document = self._named() if self._texts else self._document
+        return self._typed(document, adapter and partial(adapter.validate_python, by_name=True))
 
     def _named(self) -> dict[str, Any]:
         if not isinstance(self._document, dict | None):
             raise Failure(f"The value has no name. {_FORMS}")
         return self._document or {}
 
-    def _typed(self, validate: Callable[[Any], Any] | None) -> dict[str, Any]:
+    def _typed(self, document: Any, validate: Callable[[Any], Any] | None) -> Any:
         """JSON first, so that `ok=false` is false even in a field without a type; text where the model wants it."""
-        values = {name: _json_or_text(text) for name, text in self._texts.items()}
+        if self._texts:
+            document = document | {name: _json_or_text(text) for name, text in self._texts.items()}
         if validate is None:
-            return values
+            return exact_json.settle(document)
         for _ in range(2):
             try:
-                made = validate({**self._named(), **values})
+                return exact_json.settle(document, validate(document))
             except ValidationError as error:
                 # A fault deep inside a list or an object is the user's to see.
                 shallow = {item["loc"][0] for item in error.errors() if len(item["loc"]) == 1}
-                values |= {name: text for name, text in self._texts.items() if name in shallow}
-            else:
-                # A float would round an amount of money.
-                floats = (name for name, value in values.items() if isinstance(value, float))
-                return values | {name: self._texts[name] for name in floats if isinstance(_field(made, name), Decimal)}
-        return values
-
-
-def _field(made: Any, name: str) -> Any:
-    return made.get(name) if isinstance(made, dict) else getattr(made, name, None)
-
-
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON value")
+                for name, text in self._texts.items():
+                    if name in shallow:
+                        document[name] = text
+        return exact_json.settle(document)
 
 
 def _json_or_text(text: str) -> Any:
     try:
-        return json.loads(text, parse_constant=_no_constant)
+        return exact_json.parse(text)
     except (ValueError, RecursionError):
         return text
 
 
 def _document(argument: str, number: int) -> Any:
-    source, text = f"Value {number}", argument
+    source = f"Value {number}"
+    content: str | bytes = argument
     try:
         if argument == "-" or argument.startswith("@"):
             path = argument.removeprefix("@")
             source = "Standard input" if path == "-" else path
-            with click.open_file(path, encoding="utf-8-sig") as file:
-                text = file.read()
-        return json.loads(text, parse_constant=_no_constant)
+            with click.open_file(path, "rb") as file:
+                content = file.read()
+        document = exact_json.parse(content)
     except OSError as error:
         raise Failure(f"Cannot read {source}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise Failure(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise Failure(f"{source} is not JSON ({error}). {_FORMS}") from None
+    exact_json.refuse_doubled_key(document, source)
+    return document
