@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from celery import Celery, states
+from celery import Celery, current_task, states
 from celery.app.trace import build_tracer
 from celery.canvas import Signature
-from celery.exceptions import Retry
+from celery.exceptions import Ignore, Retry
 from celery.utils.time import maybe_iso8601, maybe_make_aware, rate
 from kombu.utils import json
 
-__all__ = ["Again", "Call", "Signature", "describe", "invoke"]
+from orchestrator_tasks.serializing import encode_arguments, refuse_changed_result
+
+__all__ = ["Again", "Call", "Signature", "Unsupported", "describe", "invoke"]
 
 _UNSUPPORTED = ("link", "link_error", "chord", "chain", "expires")
 
@@ -42,6 +45,18 @@ class Again:
     cause: str
 
 
+class Unsupported(Exception):
+    """The task did what a child cannot do."""
+
+
+@dataclass(slots=True)
+class _Calls:
+    """What a running task has asked of Celery."""
+
+    retry: Retry | None = None
+    replaced: bool = False
+
+
 def describe(app: Celery, signature: Signature) -> Call:
     """Raises ValueError or TypeError for what cannot be one child."""
     if signature.subtask_type:
@@ -59,7 +74,7 @@ def describe(app: Celery, signature: Signature) -> Call:
     route = app.amqp.router.route(dict(options), signature.task, signature.args, signature.kwargs, task)
     return Call(
         task=signature.task,
-        arguments=json.dumps([signature.args, signature.kwargs]),
+        arguments=encode_arguments(options.get("serializer") or app.conf.task_serializer, signature),
         queue=route["queue"].name,
         priority=route.get("priority"),
         timeout=min(filter(None, (soft, hard)), default=None),
@@ -80,34 +95,80 @@ def _whole_rate(rate_limit: str | float | None) -> str | None:
 
 
 def invoke(app: Celery, name: str, arguments: str, queue: str, **request: Any) -> Any:
-    """Return the task's value or `Again`, or raise its error. Its signals and handlers run as usual.
+    """Return the task's value or `Again`, or raise its error or `Unsupported`. Its signals and handlers run as usual.
 
     `request` holds what the task reads from `self.request`, such as `id` and `retries`.
     """
     task = app.tasks[name]
     args, kwargs = json.loads(arguments)
+    calls = _Calls()
+    _watch(task)
     # An eager request makes `retry` raise without publishing, so that the engine can schedule it durably.
     request |= {
         "task": name,
         "is_eager": True,
         "ignore_result": True,
         "delivery_info": {"is_eager": True, "exchange": "", "routing_key": queue},
+        "orchestrator_calls": calls,
     }
     traced = build_tracer(name, task, eager=True, propagate=False, app=app)(request["id"], args, kwargs, request)
+    outcome = traced.retval if traced.info is None else traced.info.retval
+    if calls.replaced:
+        raise Unsupported(
+            f"{name} calls self.replace, which a spawned task cannot do. The replacement was not run. Return its "
+            "arguments instead, and spawn it from the next step."
+        )
+    # Celery sends the retry inside `retry`, so it happens whatever the task does afterwards.
+    retry = outcome if isinstance(outcome, Retry) else calls.retry
+    if retry is not None:
+        return _again(task, retry, arguments)
     if traced.info is None:
-        # `return self.retry(throw=False)` asks for a retry too.
-        return _again(traced.retval, arguments) if isinstance(traced.retval, Retry) else traced.retval
+        try:
+            refuse_changed_result({task.serializer, app.conf.result_serializer}, outcome)
+        except ValueError as error:
+            raise Unsupported(f"{name} has run, but {error}. Resuming runs it again.") from None
+        return outcome
     if traced.info.state == states.IGNORED:
         return None
-    if isinstance(traced.info.retval, Retry):
-        return _again(traced.info.retval, arguments)
-    raise traced.info.retval
+    if traced.info.state == states.FAILURE and current_task:
+        current_task.request.failure_reported = True  # the step's task must not send `task_failure` again
+    raise outcome
 
 
-def _again(retry: Retry, arguments: str) -> Again:
+def _watch(task: Any) -> None:
+    """Have the task's `retry` and `replace` report to `invoke`. When it runs as a plain task, they are unchanged."""
+    if "orchestrator_watched" in vars(task):
+        return
+    plain_retry, plain_replace = task.retry, task.replace
+
+    @functools.wraps(plain_retry)
+    def retry(*args: Any, **options: Any) -> Any:
+        calls = task.request.get("orchestrator_calls") or _Calls()
+        try:
+            calls.retry = plain_retry(*args, **options)
+        except Retry as raised:
+            calls.retry = raised
+            raise
+        return calls.retry
+
+    @functools.wraps(plain_replace)
+    def replace(*args: Any, **options: Any) -> Any:
+        calls = task.request.get("orchestrator_calls")
+        if calls is None:
+            return plain_replace(*args, **options)
+        calls.replaced = True
+        raise Ignore  # as `replace` does on a worker; `autoretry_for` lets it through
+
+    vars(task).update(retry=retry, replace=replace, orchestrator_watched=True)
+
+
+def _again(task: Any, retry: Retry, arguments: str) -> Again:
     after = retry.when
     if isinstance(after, datetime):
         after = (maybe_make_aware(after) - datetime.now(UTC)).total_seconds()
     if retry.sig is not None:
-        arguments = json.dumps([retry.sig.args, retry.sig.kwargs])
+        try:
+            arguments = encode_arguments(task.serializer, retry.sig)
+        except (TypeError, ValueError) as error:
+            raise Unsupported(f"{task.name} cannot be retried: {error}.") from None
     return Again(max(after or 0, 0), arguments, str(retry))
