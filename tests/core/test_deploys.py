@@ -1,11 +1,14 @@
 """Runs in flight while the code changes. Two Orchestrators on one database are two deploys."""
 
 import contextlib
+import json
 
 import pytest
+import sqlalchemy as sa
 
 from orchestrator import Event, Flow, Orchestrator, step
 from orchestrator.testing import Harness
+from orchestrator_stores.schema import runs
 
 
 @pytest.fixture
@@ -252,3 +255,19 @@ def test_a_signal_for_a_removed_step_does_not_answer_the_step_that_is_named_inst
         flows.resume(run_id, "audit")
         h.drain()
         assert (flows.get(run_id).status, flows.get(run_id).step) == ("waiting", "audit")
+
+
+@pytest.mark.parametrize("column", ["memo", "memo2"])
+def test_bookkeeping_that_a_newer_release_wrote_survives(flows, on_each_database, column):
+    @flows.register
+    class Waits(Flow):
+        @step(wait_for=Event("go", key=lambda flow: 1))
+        def wait(self, ctx): ...
+
+    run, future = flows.start(Waits()), {"unheard_of": {"depth": [1]}, "unknown": 2}
+    with flows.engine.database.connect() as connection:
+        connection.execute(runs.update().values({column: json.dumps(future)}))
+    flows.publish("go", key=1)
+    assert on_each_database.speedrun(run.id).status == "finished"
+    with flows.engine.database.connect() as connection:
+        assert json.loads(connection.scalar(sa.select(runs.c[column]))).items() >= future.items()

@@ -269,3 +269,39 @@ def test_a_coroutine_from_skip_if_is_not_taken_for_true(flows, h):
 
     run = h.speedrun(flows.start(Charging()).id)
     assert (run.status, run.error_type) == ("paused", "StepMisuse")
+
+
+@pytest.mark.parametrize(
+    ("held_by", "then", "expected"),
+    [
+        ("skip_if", "cancel", ["body", "on_exit"]),
+        ("guard", "cancel", ["body", "on_exit"]),
+        ("guard", "guard skips", ["body", "on_exit"]),
+        ("skip_if is true", "cancel", []),
+        ("skip_if is true", "rerun", []),
+    ],
+)
+def test_a_lost_first_attempt_is_owed_its_on_exit(flows, h, calls, held_by, then, expected):
+    @flows.register
+    class Lock(Flow):
+        @step(skip_if=None if held_by == "guard" else lambda flow: held_by == "skip_if is true")
+        def work(self, ctx):
+            calls.append("body")
+
+        if held_by == "guard":
+
+            @work.guard
+            def check(self, ctx):
+                return ctx.skip() if calls else None
+
+        @work.on_exit
+        def unlock(self, ctx):
+            calls.append("on_exit")
+
+    run = flows.start(Lock())
+    h.crash_next_step()
+    h.tick()
+    if then == "cancel":
+        flows.cancel(run.id)
+    assert h.speedrun(run.id).status.ended
+    assert calls == expected

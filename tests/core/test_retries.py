@@ -1,5 +1,6 @@
 """Errors, timeouts and crashes."""
 
+import asyncio
 import itertools
 
 import pytest
@@ -185,3 +186,16 @@ def test_a_lost_message_is_sent_again(flows, h, calls, by_hand):
         flows.repair()
     h.advance(0 if by_hand else 10)
     assert flows.get(run.id).status == "finished"
+
+
+@pytest.mark.parametrize("error", [SystemExit(3), asyncio.CancelledError()])
+@pytest.mark.parametrize(("retry", "status"), [(Retry(), "finished"), (Retry(on=OSError), "paused")])
+def test_an_exit_or_a_stray_cancellation_is_retried_like_any_error(flows, h, error, retry, status):
+    @flows.register
+    class Exits(Flow):
+        @step(retry=retry)
+        def work(self, ctx):
+            if ctx.attempt == 1:
+                raise error
+
+    assert h.speedrun(flows.start(Exits()).id).status == status

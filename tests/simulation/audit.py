@@ -49,19 +49,32 @@ class Audit:
     def owed(self, row):
         """The accepted signals and events that the run's present visit has a right to, and has not had."""
         awaits = self.spec(row.id, row.step).awaits or {}
-        return [
+        earlier = self._lineage(row.id)
+        keyed = [
+            mail
+            for mail in self.mail.values()
+            if mail.accepted_at and mail.name in awaits and mail.audience & earlier and not mail.used_by & earlier
+        ]
+        return keyed + [
             mail
             for mail in self.stories[row.id].mail
-            if mail.accepted_at and mail.name in awaits and row.id not in mail.used_by
+            if mail.accepted_at and mail.name in awaits and row.id not in mail.used_by and mail.name != "paid"
             if mail.name == "box"
             or mail.visits[row.id] == row.visit
             or (mail.name == "go" and min(self._visits_that_waited(row.id, "go"), default=0) == row.visit)
         ]
 
+    def _lineage(self, run_id):
+        """The run and those that it restarts."""
+        return {run_id} | self._lineage(self.stories[run_id].continues) if run_id else set()
+
     def _used(self, mail, call):
         run_id, story = call.run_id, self.stories[call.run_id]
         self._world.note(f"mail used: {mail.name}")
-        self.expect(run_id not in mail.used_by and not mail.refused, "signals", call, "used", mail)
+        heard_by = self._lineage(run_id) if mail.name == "paid" else {run_id}
+        self.expect(not mail.used_by & heard_by and not mail.refused, "signals", call, "used", mail)
+        if run_id in mail.audience and mail.visits.get(run_id) != call.visit:
+            self._world.note("event: heard at a later wait")
         mail.used_by.add(run_id)
         if mail.name == "box":
             older = [m for m in story.mail if m.name == "box" and m.accepted_at and m.accepted_at < mail.began_at]
@@ -160,13 +173,17 @@ class Audit:
             row.moved_at = old.moved_at if (old := before[row.id]) and old.fence == row.fence else self._world.now
             if old:
                 self._check_change(old, row)
+            elif row.parent_id:
+                self._born(row)
         self.expect(tables.ledger() == self._ledger, "exactly once", "The ledger is not", self._ledger)
 
     def _entry(self, entry, old):
         story, outcome = self.stories[entry.run_id], entry.outcome
         story.entries.append(entry)
         self._world.note(f"{entry.kind}: {outcome}", entry.run_id, entry.hook or "")
-        if entry.kind == "operator":
+        if outcome == "continues":
+            story.continues = entry.detail
+        elif entry.kind == "operator" and outcome not in ("refused", "restarted"):
             if old.status == "running":
                 self._world.note("operator: during an attempt")
             story.counts[outcome, entry.visit] += 1
@@ -223,8 +240,22 @@ class Audit:
             world.note(f"run: {row.status}")
             if not story.noted("operator", "forced"):
                 self.expect(all(c.status in ENDED for c in self.children(row.id)), "children", row, "left children")
-        if old.held and not row.held and not story.entries:
+        if old.held and not row.held and all(entry.outcome == "continues" for entry in story.entries):
             self._released(row)
+
+    def _born(self, child):
+        """A parent that is restarted at its spawn must not run a child again that had finished."""
+        parent = self.rows[child.parent_id]
+        self.stories[child.id].born_finished = child.status == "finished"
+        if not parent.origin or parent.origin[1] != child.parent_visit:
+            return
+        place, earlier = (child.parent_visit, child.child_no), self._lineage(parent.id) - {parent.id}
+        for old in self.rows.values():
+            same = old.parent_id in earlier and (old.parent_visit, old.child_no) == place
+            if same and old.status == "finished" and self.rows[old.parent_id].origin in (None, parent.origin):
+                self._world.note("children: kept by a restart")
+                kept = (child.status, child.result, child.trail) == (old.status, old.result, old.trail)
+                self.expect(kept, "finished children", child, "runs again what", old, "had finished")
 
     def _arrived(self, row, story, old):
         expected, story.expected_step = story.expected_step, None
@@ -240,13 +271,15 @@ class Audit:
     def _released(self, row):
         """A child may begin only while fewer of its siblings than the spawn's limit have been let go."""
         self._world.note("children: released")
-        spawn = next(
-            c
-            for c in self.stories[row.parent_id].committed("body")
-            if c.result == "spawn" and c.visit == row.parent_visit
+        spawns = (
+            call
+            for parent in sorted(self._lineage(row.parent_id), reverse=True)
+            for call in self.stories[parent].committed("body")
+            if call.result == "spawn" and call.visit == row.parent_visit
         )
+        spawn = next(spawns)
         going = [c for c in self.children(row.parent_id) if not c.held and c.status not in ENDED]
-        undisturbed = [c for c in going if not any(e.kind == "operator" for e in self.stories[c.id].entries)]
+        undisturbed = [c for c in going if not self.stories[c.id].was_operated]
         self.expect(len(undisturbed) <= spawn.limit, "children", row, "exceeds its parent's limit")
 
     def _committed(self, call, story, row):

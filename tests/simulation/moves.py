@@ -14,6 +14,7 @@ def make_move(world):
     due = any(envelope.due_at <= world.now for envelope in world.queue)
     awake = [process for process in world.processes.suspended if process.worker not in world.frozen]
     listening = any(row.listening for row in rows)
+    failed_parent = any(row.status == "failed" and world.audit.children(row.id) for row in rows)
     weights = {
         take_message: 50 * due,
         go_on: 40 * bool(awake),
@@ -21,9 +22,9 @@ def make_move(world):
         pass_time: 3 if due else 15 * live,
         start: 25 * (world.starts < mix.starts),
         signal: 20 if listening else 4,
-        publish: 15 if any(row.subscribed for row in rows) else 1,
+        publish: 15 if any(row.subscribed for row in rows) else 3,
         upset_broker: mix.bad_broker // 2 * bool(world.queue),
-        operate: mix.operators + 25 * any(row.status == "paused" for row in rows),
+        operate: mix.operators + 15 * failed_parent + 25 * any(row.status == "paused" for row in rows),
         freeze: mix.freezes * any(process.worker for process in awake) * (len(world.frozen) < len(WORKERS) - 1),
         thaw: 10 * bool(world.frozen),
     }
@@ -194,6 +195,8 @@ def publish(world, name=None, tenant=None):
     dedupe = "same" if world.stormy and dice.chance(20) else None
     waiting = [r for r in audit.rows.values() if r.subscribed and name in r.awaits and key in (None, r.tenant)]
     mail = audit.new_mail(name, waiting, dedupe and (name, key))
+    if key is not None:
+        mail.audience = {row.id for row in audit.rows.values() if row.status not in ENDED and row.tenant == key}
 
     def act(session):
         world.note("event: published" if waiting else "event: published early", name, key, mail.number)
@@ -207,7 +210,9 @@ def operate(world):
     paused = [row for row in rows if row.status == "paused"]
     row = dice.pick(paused if paused and dice.chance(70) else rows)
     if row.status in ENDED:
-        weights = {"restart": 3 * (len(rows) < 6), "cancel": 1, "resume": 1}
+        if not world.dice.chance(40):
+            row = next((each for each in rows if each.status in ENDED and world.audit.children(each.id)), row)
+        weights = {"restart": 4 * (len(rows) < 8), "cancel": 1, "resume": 1}
     elif row.status == "paused":
         weights = {"resume": 8, "goto": 2, "skip": 3, "cancel": 2, "force": 1}
     else:
@@ -215,15 +220,18 @@ def operate(world):
     action = dice.weighted(weights)
     target = dice.pick(world.plans[row.flow].targets)
     flows = world.bare if dice.chance(40) else world.flows
-    act = {
-        "goto": lambda: world.flows.resume(row.id, target),
-        "force": lambda: flows.cancel(row.id, force=True),
-        "restart": lambda: world.flows.restart(row.id, dice.pick((None, target))),
-    }.get(action, lambda: getattr(flows, action)(row.id))
 
-    def operator():
+    def act(session):
         world.tell("operator", action, row.id, "without the code" if flows is world.bare else "")
         with contextlib.suppress(InvalidTransition, DuplicateRun):
-            act()
+            if action == "goto":
+                world.flows.resume(row.id, target, session=session)
+            elif action == "force":
+                flows.cancel(row.id, force=True, session=session)
+            elif action == "restart":
+                world.flows.restart(row.id, dice.pick((None, None, target)))
+            else:
+                getattr(flows, action)(row.id, session=session)
+        return lambda _: None
 
-    world.call("operator", operator)
+    _as_a_caller(world, "operator", act, action != "restart" and dice.chance(25))

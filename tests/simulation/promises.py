@@ -49,7 +49,7 @@ def check_end(world):
         for call in story.calls:
             dropped = call.result not in (None, "pass") and not call.committed and call.fence not in story.lost
             audit.expect(not dropped, "one checkpoint", call, "returned, and was neither saved nor given up")
-        if not story.noted("operator", "forced"):
+        if not story.noted("operator", "forced") and not story.born_finished:
             _check_ending(world, row, story)
             _check_exits(audit, row, story)
             _check_compensations(audit, row, story)
@@ -74,6 +74,8 @@ def _check_ending(world, row, story):
     audit = world.audit
     audit.expect(story.cancelled_at is None or row.status != "finished", "cancel", row, "finished despite a cancel")
     finishes = [call.number for call in story.calls if call.committed and call.result == "finish"]
+    if story.continues and not finishes:  # the run before it may have been cancelled as it finished
+        finishes = [parsed(row.result)]
     audit.expect(row.result is None or (row.status, [parsed(row.result)]) == ("finished", finishes[-1:]), "result", row)
     if world.plans[row.flow].finalizer and not _skipped(story, "finalize", None):
         done = [call for call in story.committed("body") if (call.step, call.result) == ("finalize", "done")]

@@ -53,6 +53,7 @@ class Mail:
     accepted_at: datetime | None = None
     refused: bool = False
     last_visits: dict[str, int] = field(default_factory=dict)  # and when it had been accepted
+    audience: set[str] = field(default_factory=set)  # of a keyed event: the runs with its key that were alive
     used_by: set[str] = field(default_factory=set)
 
 
@@ -67,11 +68,17 @@ class Story:
     lost: set[int] = field(default_factory=set)  # fences whose attempt was given up
     keys: dict[tuple, str] = field(default_factory=dict)
     not_before: dict[int, datetime] = field(default_factory=dict)  # of the body, by visit
+    continues: str | None = None  # the run that it restarts
+    born_finished: bool = False  # the copy of a child that had finished before its parent's restart
     expected_step: str | None = None
     paused_at: int | None = None  # the fence at an operator's pause
     cancelled_at: int | None = None
     let_off: bool = False  # its state was at the mercy of a worker without its code
     counts: collections.Counter = field(default_factory=collections.Counter)
+
+    @property
+    def was_operated(self):
+        return any(entry.kind == "operator" and entry.outcome != "continues" for entry in self.entries)
 
     def committed(self, hook):
         return [call for call in self.calls if call.committed and call.concludes and call.hook == hook]

@@ -20,9 +20,9 @@ _RUN = (
         "result",
         "ticket",
     ),
-    *("worker", "parent_id", "parent_visit", "run_key", "state", "memo", *_TIMES),
+    *("worker", "parent_id", "parent_visit", "run_key", "child_no", "state", "memo", *_TIMES),
 )
-_ENTRY = ("id", "run_id", "kind", "step", "visit", "outcome", "hook")
+_ENTRY = ("id", "run_id", "kind", "step", "visit", "outcome", "hook", "detail")
 _MEMO = dict.fromkeys(("listening", "subscribed", "held", "origin", "then", "ending"))
 
 

@@ -1,11 +1,14 @@
 """The simulation fails when a mechanism that a promise rests on is broken on purpose."""
 
+import dataclasses
+
 import pytest
 
-from orchestrator import courier, executor
+from orchestrator import executor, restarts
 from orchestrator.machine import position
 from orchestrator.machine.draft import Draft
-from orchestrator_stores import checkpoints
+from orchestrator_stores import checkpoints, keyed_events
+from orchestrator_stores.schema import inbox
 from tests.simulation.schedule import play_seeded
 from tests.simulation.world import Violation
 
@@ -45,8 +48,26 @@ def ignore_a_signal_that_came_during_the_attempt(patch, world):
     patch(executor._Execution, "_reread", blind)
 
 
-def forget_events_that_beat_the_subscription(patch, world):
-    patch(courier, "_route_early_events", lambda engine, run_id: [])
+def give_an_event_only_to_runs_that_wait_for_it_now(patch, world):
+    take = keyed_events.take
+
+    def recent(connection, run, now, keep):
+        waiting_since = dataclasses.replace(run, created_at=run.entered_at, earlier=None)
+        return take(connection, waiting_since, now, keep)
+
+    patch(keyed_events, "take", recent)
+
+
+def drop_an_event_that_a_visit_left_over(patch, world):
+    def drop(connection, run_id):
+        unused = (inbox.c.run_id == run_id) & (inbox.c.state == "unused") & (inbox.c.kind == "event")
+        connection.execute(inbox.update().where(unused).values(state="used"))
+
+    patch(keyed_events, "give_back", drop)
+
+
+def run_finished_children_again(patch, world):
+    patch(restarts.Spawn, "_copy", restarts.Spawn._continue)
 
 
 def commit_the_session_apart_from_the_checkpoint(patch, world):
@@ -73,7 +94,9 @@ def take_a_second_click(patch, world):
         (let_a_zombie_write, {"fence", "ended is final"}),
         (publish_before_the_commit, {"publish after commit"}),
         (ignore_a_signal_that_came_during_the_attempt, {"signals"}),
-        (forget_events_that_beat_the_subscription, {"signals"}),
+        (give_an_event_only_to_runs_that_wait_for_it_now, {"signals"}),
+        (drop_an_event_that_a_visit_left_over, {"signals"}),
+        (run_finished_children_again, {"finished children"}),
         (commit_the_session_apart_from_the_checkpoint, {"exactly once"}),
         (forget_a_crash, {"at most once"}),
         (take_a_second_click, {"signals"}),

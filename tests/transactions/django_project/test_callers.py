@@ -13,7 +13,7 @@ from store.celery import flows
 from store.flows import Checkout
 from store.models import Line, Order, RushOrder, Seat
 
-from orchestrator import ConfigurationError, DuplicateRun, Event, Flow, InvalidInput, Orchestrator, step
+from orchestrator import ConfigurationError, DuplicateRun, Event, Flow, InvalidInput, Orchestrator, RunNotFound, step
 from orchestrator.testing import Harness
 
 only = lambda *modes: pytest.mark.parametrize("mode", modes)  # noqa: E731
@@ -210,3 +210,22 @@ def test_call_command_offers_the_command_line(h):
     with pytest.raises(CommandError):
         call_command("flows", "show", "nothing", stderr=output)
     assert "There is no run" in output.getvalue()
+
+
+def test_actions_and_reads_join_the_block_in_tests_as_in_production(h, status):
+    waiting = flows.start(Checkout())
+    h.drain()
+    for rollback in (True, False):
+        assert (status(waiting), len(flows.runs())) == ("waiting", 1)
+        with transaction.atomic():
+            new = flows.start(Checkout())
+            assert flows.get(new.id).status == "ready"
+            assert [flows.cancel(run.id).status for run in (new, waiting)] == ["cancelled"] * 2
+            assert [flows.get(run.id).status for run in (new, waiting)] == ["cancelled"] * 2
+            assert [run.id for run in flows.runs(status="cancelled")] == [new.id]
+            with pytest.raises(RunNotFound, match="until its start is committed"):
+                flows.result(new.id)
+            with pytest.raises(ConfigurationError, match="A worker would not see"):
+                h.drain()
+            transaction.set_rollback(rollback)
+    assert [status(run) for run in (new, waiting)] == ["cancelled"] * 2

@@ -1,0 +1,136 @@
+"""Actions, reads and a start's `dedupe` in the caller's transaction."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sqlalchemy.orm import Session
+
+from orchestrator import DuplicateRun, Flow, InvalidTransition, RunNotFound, step
+from orchestrator_stores import checkpoints
+
+only = lambda *kinds: pytest.mark.parametrize("kind", kinds)  # noqa: E731
+
+
+@pytest.fixture
+def session(engine):
+    with Session(engine) as session:
+        yield session
+
+
+@pytest.mark.parametrize(("action", "after"), [("cancel", "cancelled"), ("pause", "paused"), ("skip", "finished")])
+def test_an_action_takes_effect_with_the_commit_and_not_without_it(flows, shop, session, action, after):
+    run = shop.waiting()
+    for end, expected in [(session.rollback, "waiting"), (session.commit, after)]:
+        assert getattr(flows, action)(run.id, session=session, by="clerk").status == after
+        assert (flows.get(run.id, session=session).status, flows.get(run.id).status) == (after, "waiting")
+        end()
+        assert shop.status(run) == expected
+    assert [entry.by for entry in flows.history(run.id) if entry.kind == "operator"] == ["clerk"]
+
+
+def test_a_run_that_is_started_and_cancelled_in_one_transaction_never_runs(flows, h, shop, session):
+    run = flows.start(shop.Checkout(), session=session)
+    assert flows.cancel(run.id, session=session).status == "cancelled"
+    assert [found.status for found in flows.runs(session=session)] == ["cancelled"]
+    assert flows.count(session=session) == [{"count": 1}]
+    assert [entry.outcome for entry in flows.history(run.id, session=session)] == ["cancelled"]
+    with pytest.raises(RunNotFound):
+        flows.get(run.id)
+    session.commit()
+    assert shop.status(run) == "cancelled"
+    assert [event.kind for event in h.events] == ["run_started", "run_ended"]
+
+
+def test_each_action_sees_the_ones_before_it(flows, shop, session):
+    run = shop.waiting()
+    flows.pause(run.id, session=session)
+    with pytest.raises(InvalidTransition, match="already paused"):
+        flows.pause(run.id, session=session)
+    flows.resume(run.id, session=session)
+    session.commit()
+    assert shop.status(run) == "waiting"
+    assert [entry.outcome for entry in flows.history(run.id) if entry.kind == "operator"] == ["paused", "resumed"]
+
+
+def test_a_restart_and_a_bulk_action_join_too(flows, shop, session):
+    ended, live = shop.waiting(), shop.waiting()
+    flows.cancel(ended.id)
+    again = flows.restart(ended.id, session=session)
+    assert flows.bulk("cancel", flow="Checkout", session=session).done == [live.id, again.id]
+    session.rollback()
+    assert [run.status for run in flows.runs()] == ["waiting", "cancelled"]
+
+
+@only("postgres", "mysql")
+def test_an_action_locks_no_run_and_one_that_is_overtaken_is_recorded_as_refused(flows, h, engine, shop, session):
+    @flows.register
+    class Twice(Flow):
+        @step(wait_for="first")
+        def first(self, ctx): ...
+
+        @step(wait_for="second")
+        def second(self, ctx): ...
+
+    run = h.speedrun(flows.start(Twice()).id)
+    flows.skip(run.id, session=session)
+    with engine.begin() as other:
+        assert checkpoints.lock(other, run.id, wait=False)
+    flows.signal(run.id, "first")
+    h.drain()
+    session.commit()
+    assert (shop.status(run), flows.get(run.id).step) == ("waiting", "second")
+    assert flows.history(run.id)[-1].outcome == "refused"
+
+
+def test_a_steps_action_on_another_run_commits_with_its_checkpoint(flows, h, shop):
+    other = shop.waiting()
+
+    @flows.register
+    class Stop(Flow):
+        @step
+        def stop(self, ctx):
+            flows.cancel(other.id)
+            started = flows.start(shop.Checkout())
+            if ctx.attempt == 1:
+                raise OSError
+            return ctx.finish(flows.get(started.id).status)
+
+    run = flows.start(Stop())
+    assert shop.status(other) == "waiting"
+    assert (h.speedrun(run.id).result, shop.status(other)) == ("ready", "cancelled")
+
+
+def test_a_repeated_dedupe_returns_the_first_run_until_that_is_pruned(flows, shop):
+    first = shop.waiting(dedupe="evt_1")
+    flows.signal(first.id, "paid")
+    assert shop.status(first) == "finished"
+    again = shop.waiting(dedupe="evt_1")
+    assert (again.id, again.status) == (first.id, "finished")
+    assert shop.waiting(dedupe="EVT_1").id != first.id
+    flows.prune(0)
+    assert shop.waiting(dedupe="evt_1").id != first.id
+
+
+def test_a_dedupe_remembers_the_live_run_that_it_was_given_and_not_a_refusal(flows, shop, session):
+    live = shop.waiting(key=1)
+    assert shop.waiting(key=1, dedupe="ignored", on_duplicate="ignore").id == live.id
+    with pytest.raises(DuplicateRun):
+        flows.start(shop.Checkout(), key=1, dedupe="refused", session=session)
+    session.commit()
+    flows.start(shop.Checkout(), dedupe="undone", session=session)
+    session.rollback()
+    flows.cancel(live.id)
+    assert shop.waiting(key=1, dedupe="ignored").id == live.id
+    assert len({live.id, shop.waiting(key=1, dedupe="refused").id, shop.waiting(dedupe="undone").id}) == 3
+
+
+def test_racing_deliveries_start_one_run(flows, h, shop):
+    together = threading.Barrier(6)
+
+    def deliver(_):
+        together.wait()
+        return flows.start(shop.Checkout(), dedupe="evt").id
+
+    with ThreadPoolExecutor(6) as pool:
+        assert len(set(pool.map(deliver, range(6)))) == len(flows.runs()) == 1
