@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import inspect
-import json
 import time
 import traceback
 from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
 from typing import Any
 
-from orchestrator import context, courier, names
+from orchestrator import context, courier, names, payloads
 from orchestrator.context import StepContext
 from orchestrator.definition import Code, Definition, StepSpec, Timing
 from orchestrator.durations import moment
 from orchestrator.engine import Engine
 from orchestrator.errors import RetryLater, StateError, StepMisuse, StepTimeout
+from orchestrator.hiding import Secrets
 from orchestrator.machine import happenings as on
 from orchestrator.machine import position
 from orchestrator.options import Event, Limit
@@ -76,7 +76,8 @@ class Attempt:
         self.engine, self.run, self.plan, self.spec = engine, run, plan, spec
         self.transaction = transaction
         self.began = began
-        self.ctx = StepContext(engine, run, plan, transaction)
+        self.secrets = Secrets(run, plan.redacted)
+        self.ctx = StepContext(engine, run, plan, transaction, self.secrets)
         self.state: Any = None
         self.letter: Letter | None = None
         self.work: on.Work | None = None
@@ -101,11 +102,11 @@ class Attempt:
 
     def _load_and_run(self) -> on.Report:
         self.ctx._hook = "load"
-        self.state = self.plan.codec.load(self.run.state or "", self.run.version)
+        self.state = self.secrets.state = self.plan.codec.load(self.run.state or "", self.run.version)
         return self._due_code()
 
     def _afresh(self) -> on.Report:
-        self.ctx = StepContext(self.engine, self.run, self.plan, self.transaction)
+        self.ctx = StepContext(self.engine, self.run, self.plan, self.transaction, self.secrets)
         context.current.set(self.ctx)
         return self._load_and_run()
 
@@ -232,10 +233,8 @@ class Attempt:
         if letter is None:
             raise StateError("A signal that was delivered is missing from orchestrator_inbox.")
         adapter = next((wait.adapter for wait in self.spec.waits if wait.name == letter.name), None)
-        text = letter.payload or "null"
-        self.ctx.signal = Received(
-            letter.name or "", adapter.validate_json(text, by_name=True) if adapter else json.loads(text)
-        )
+        payload = payloads.load(adapter, letter.payload, letter.payload_info, self.secrets)
+        self.ctx.signal = Received(letter.name or "", payload)
 
     def _guard(self) -> on.Report | None:
         guard = self.spec.hooks.get("guard")

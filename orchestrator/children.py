@@ -1,20 +1,17 @@
-"""What can be a child, and what comes back from one. A Celery signature runs as a built-in flow of one step."""
+"""What can be a child. A Celery signature runs as a built-in flow of one step."""
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 from typing import Any
 
 from orchestrator.definition import Definition, Seed, StepSpec
 from orchestrator.engine import Engine
-from orchestrator.errors import NonRetryable, StepMisuse, UnknownFlow
+from orchestrator.errors import StepMisuse, UnknownFlow
 from orchestrator.flow import Flow
 from orchestrator.options import Limit, Retry
-from orchestrator.results import ChildResult
 from orchestrator.state import FlowCodec
-from orchestrator_stores import queries
-from orchestrator_stores.records import RunRow, Status
+from orchestrator_stores.records import RunRow
 from orchestrator_tasks import signatures
 
 TASK_FLOW = "celery.task"
@@ -41,8 +38,17 @@ class _TaskDefinition(Definition):
 def task_flow(engine: Engine) -> Definition:
     def call(state: TaskCall, ctx: Any) -> Any:
         run: RunRow = ctx._run
-        request = {"id": run.id, "root_id": run.root_id, "parent_id": run.parent_id, "hostname": run.worker}
-        value = signatures.invoke(engine.app, state.task, state.arguments, run.queue, retries=state.retries, **request)
+        if run.earlier:
+            # A restart gives the task all of its retries again: only those of this run count.
+            state.retries = max(min(state.retries, run.attempt - 1 - run.crashes), 0)
+        task_id = run.origin[0] if run.origin else run.id
+        request = {"id": task_id, "root_id": run.root_id, "parent_id": run.parent_id, "hostname": run.worker}
+        try:
+            value = signatures.invoke(
+                engine.app, state.task, state.arguments, run.queue, retries=state.retries, **request
+            )
+        except signatures.Unsupported as error:
+            raise StepMisuse(str(error)) from None
         # A task may catch its soft limit and then return or retry, so only the hard one makes it late.
         run.timeout = state.time_limit
         if not isinstance(value, signatures.Again):
@@ -80,25 +86,3 @@ def seed_of(engine: Engine, child: Any, where: str) -> Seed:
         tasks = replace(tasks, first=_PACED + call.rate)
     state = tasks.codec.dump(TaskCall(task=call.task, arguments=call.arguments, time_limit=call.hard_limit))
     return Seed(tasks, state, call.queue, call.priority, call.timeout, call.task, call.delay)
-
-
-def child_results(engine: Engine, brood: dict[str, Any]) -> list[Any]:
-    def read() -> Any:
-        with engine.database.connect() as connection:
-            return queries.outcomes(connection, brood["parent"], brood["visit"])
-
-    rows = engine.patiently(read)
-    if len(rows) != brood["total"]:
-        raise NonRetryable("The children's results have been pruned. Restart the run at the step that spawns them.")
-    results: list[Any] = []
-    for child_id, status, value, reason in rows:
-        ok = status == Status.FINISHED
-        if brood["on_error"] == "collect":
-            results.append(ChildResult(ok, json.loads(value) if ok else None, None if ok else reason))
-        elif ok:
-            results.append(json.loads(value))
-        else:
-            raise NonRetryable(
-                f'Child {child_id} is {status} and has no result. Spawn with on_error="collect" to see it.'
-            )
-    return results

@@ -16,11 +16,13 @@ from typing import Any, Literal
 from sqlalchemy.orm import Session
 
 from orchestrator import names
-from orchestrator.children import child_results, seed_of
+from orchestrator.child_results import child_results
+from orchestrator.children import seed_of
 from orchestrator.definition import Definition
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine import Engine
 from orchestrator.errors import DatabaseUnavailable, StepMisuse, nearest
+from orchestrator.hiding import Secrets
 from orchestrator.machine import position
 from orchestrator.options import one_of, whole
 from orchestrator.results import Ending, Received, StepResult, Undoing
@@ -53,11 +55,14 @@ class StepContext:
     ...         return ctx.fail("declined")
     """
 
-    def __init__(self, engine: Engine, run: RunRow, plan: Definition, transaction: StepTransaction) -> None:
+    def __init__(
+        self, engine: Engine, run: RunRow, plan: Definition, transaction: StepTransaction, secrets: Secrets
+    ) -> None:
         self._engine = engine
         self._run = run
         self._plan = plan
         self._transaction = transaction
+        self._secrets = secrets
         self._hook: str | None = None
         self._made: list[StepResult] = []
         self._progress: tuple[int, int | None] | None = None
@@ -114,7 +119,7 @@ class StepContext:
         """The results of the latest `spawn`, in the order of its children."""
         if self._run.brood is None:
             raise StepMisuse(f"{self._where} reads ctx.results, but no earlier step has spawned children.")
-        return child_results(self._engine, self._run.brood)
+        return child_results(self._engine, self._run.brood, self._secrets)
 
     @property
     def undoing(self) -> Undoing:
@@ -232,6 +237,7 @@ class StepContext:
         return f"{place}'s {self._hook}" if self._hook else place
 
     def _make(self, result: StepResult) -> StepResult:
+        self._secrets.remember()
         self._made.append(result)
         return result
 

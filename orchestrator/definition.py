@@ -142,6 +142,7 @@ class Seed:
     timeout: float | None = None
     label: str | None = None
     delay: Any = None
+    redacted: Sequence[str] = ()  # names of fields, besides those that the definition marks
 
     @cached_property
     def digest(self) -> str:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import secrets
 import time
-from functools import partial
 
 import sqlalchemy as sa
 
-from orchestrator import courier, logs
+from orchestrator import courier, scrubbing
 from orchestrator.attempt import Attempt, fault_of
 from orchestrator.definition import Definition
 from orchestrator.engine import Engine, log
@@ -18,7 +17,6 @@ from orchestrator.machine import happenings as on
 from orchestrator.machine import position
 from orchestrator.machine.decide import COMPLETED, decide, keep_running
 from orchestrator.registry import lacks
-from orchestrator.scrubbing import scrubbed, secrets_of
 from orchestrator.seeding import arrival_of
 from orchestrator_stores import checkpoints, due, queries
 from orchestrator_stores.outages import cause_of, is_disk_full, refuses_writes
@@ -105,10 +103,7 @@ class _Execution:
             return self._checkpoint(run, plan, engine.patiently(lambda: self._bookkeeping(run, plan))), None
         with contextlib.closing(engine.host.step_transaction(self.database, run, spec)) as transaction:
             attempt = Attempt(engine, run, plan, spec, transaction, self.step_began)
-            if plan.redacted:
-                logs.hide(plan.redacted, partial(secrets_of, attempt))
-            report = attempt.perform()
-            report = scrubbed(attempt, report) if plan.redacted else report
+            report = scrubbing.perform(attempt)
             if engine.before_checkpoint and isinstance(report, on.Returned | on.HookDone | on.Raised):
                 engine.before_checkpoint()
             if attempt.work and transaction.used:

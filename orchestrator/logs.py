@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import logging
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator import redaction
+from orchestrator.hiding import Secrets
 from orchestrator.observers import Observer, step_name
 from orchestrator_stores.records import RunRow
 
@@ -24,8 +25,7 @@ _OF_EVERY_RECORD = frozenset(vars(logging.makeLogRecord({})))
 class _Scope:
     fields: dict[str, str]
     task_id: str | None
-    names: Collection[str] = ()
-    secrets: Callable[[], Collection[str]] | None = None
+    secrets: Secrets | None = None
 
 
 _current: ContextVar[_Scope | None] = ContextVar("orchestrator_log_scope", default=None)
@@ -37,10 +37,10 @@ def fields(run: RunRow) -> dict[str, str]:
     return {"run_id": run.id, "flow": run.flow, "step": step_name(run)}
 
 
-def hide(names: Collection[str], secrets: Callable[[], Collection[str]]) -> None:
+def hide(secrets: Secrets) -> None:
     """Mask the rest of this attempt's records. `secrets` is asked at each, since a step changes its state."""
     if scope := _current.get():
-        scope.names, scope.secrets = names, secrets
+        scope.secrets = secrets
 
 
 class Logs(Observer):
@@ -69,7 +69,7 @@ def _wrap_record_making() -> None:
         scope = _current.get() or _just_ended(record)
         if scope and scope.secrets:
             try:
-                _mask(record, scope.names, scope.secrets())
+                _mask(record, scope.secrets.names, scope.secrets.texts())
             except Exception as error:
                 _withhold(record, error)
         for name, value in (scope.fields if scope else _NO_RUN).items():

@@ -21,7 +21,8 @@ _KEPT = (*INHERITED, "hero_type", "hero_id", "hero_model", "run_key", "schedule"
 
 def seed_of(old: RunRow, plan: Definition, state: str) -> Seed:
     home = old.home or {}
-    return Seed(plan, state, home.get("queue"), old.priority, home.get("timeout"), home.get("label"))
+    queue, timeout, label = home.get("queue"), home.get("timeout"), home.get("label")
+    return Seed(plan, state, queue, old.priority, timeout, label, redacted=home.get("redacted", ()))
 
 
 def fields_after(old: RunRow, plan: Definition, step: str | None, attempted: bool) -> dict[str, Any]:

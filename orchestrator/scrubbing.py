@@ -2,28 +2,47 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from orchestrator import redaction
+from orchestrator import logs, redaction
 from orchestrator.attempt import Attempt, fault_of
 from orchestrator.children import TASK_FLOW
 from orchestrator.machine import happenings as on
 from orchestrator_stores.records import RunRow
 
 
-def secrets_of(attempt: Attempt) -> list[str]:
-    values = [attempt.state]
-    for text in (attempt.run.state, attempt.letter and attempt.letter.payload):
-        with contextlib.suppress(ValueError):
-            values.append(json.loads(text or "null"))
-    return redaction.secrets(attempt.plan.redacted, *values)
+def perform(attempt: Attempt) -> on.Report:
+    """Perform an attempt with its log masked, and return its report without redacted values."""
+    logs.hide(attempt.secrets)
+    report = attempt.perform()
+    if not attempt.secrets:
+        return report
+    _keep_hidden(attempt, report)
+    return _scrubbed(attempt, report)
 
 
-def scrubbed(attempt: Attempt, report: on.Report) -> on.Report:
-    names, hidden = attempt.plan.redacted, secrets_of(attempt)
+def _keep_hidden(attempt: Attempt, report: on.Report) -> None:
+    """Note on the run, and on its new children, the redacted values that they hold outside marked fields."""
+    secrets, result = attempt.secrets, None
+    if isinstance(report, on.Returned):
+        result = report.result.value
+        secrets.pass_on(report.children)
+        for child in report.children:
+            _mark_arguments(child)
+    if attempt.work:
+        attempt.work = replace(attempt.work, hidden=secrets.to_save(attempt.work.state, result))
+
+
+def _mark_arguments(child: RunRow) -> None:
+    """A task that is given a redacted value shows none of its arguments."""
+    if child.flow == TASK_FLOW and child.hidden:
+        child.home = {**(child.home or {}), "redacted": ["arguments"]}
+
+
+def _scrubbed(attempt: Attempt, report: on.Report) -> on.Report:
+    names, hidden = attempt.secrets.names, attempt.secrets.texts()
 
     def clean(fault: on.Fault) -> on.Fault:
         return on.Fault(
@@ -35,8 +54,6 @@ def scrubbed(attempt: Attempt, report: on.Report) -> on.Report:
     if attempt.work and attempt.work.output:
         output = redaction.mask(json.loads(attempt.work.output), names, hidden)
         attempt.work = replace(attempt.work, output=json.dumps(output))
-    for child in report.children if isinstance(report, on.Returned) else ():
-        _mark_arguments(child, hidden)
     match report:
         case on.Raised():
             return replace(report, fault=clean(report.fault))
@@ -54,11 +71,3 @@ def _repr_quotes(error: BaseException, hidden: Sequence[str]) -> bool:
     except Exception:
         return False
     return redaction.scrub(shown, hidden) != shown
-
-
-def _mark_arguments(child: RunRow, hidden: Sequence[str]) -> None:
-    """A Celery task that runs as a child has no fields that its author could mark."""
-    if child.flow == TASK_FLOW and child.state:
-        given = json.loads(json.loads(child.state)["arguments"])
-        if redaction.mask(given, (), hidden) != given:
-            child.home = {**(child.home or {}), "redacted": ["arguments"]}

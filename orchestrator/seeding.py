@@ -18,7 +18,7 @@ def new_run(engine: Engine, seed: Seed, now: datetime, **fields: Any) -> RunRow:
     plan, run_id = seed.definition, fields.pop("id", None) or names.new_run_id()
     home: dict[str, Any] = {"queue": seed.queue, "timeout": seed.timeout, "label": seed.label}
     # Kept on the run, so that a console without the flow's code masks them too.
-    home["redacted"] = sorted(plan.redacted) or None
+    home["redacted"] = sorted({*plan.redacted, *seed.redacted}) or None
     fields = {"version": plan.version, "step": plan.first, "root_id": run_id, "priority": seed.priority, **fields}
     run = RunRow(run_id, plan.name, queue="", created_at=now, updated_at=now, state=seed.state, **fields)
     run.home = {name: value for name, value in home.items() if value is not None} or None

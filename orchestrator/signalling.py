@@ -7,14 +7,14 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator import courier, names
+from orchestrator import courier, names, payloads
 from orchestrator.engine import Engine, log
 from orchestrator.errors import InvalidInput, StaleSignal, UnknownSignal, nearest
 from orchestrator.machine import position
 from orchestrator.options import Signal, whole
 from orchestrator.reading import not_found, run_id_of
 from orchestrator.state import encode_payload
-from orchestrator.writing import writing
+from orchestrator.writing import step_of, writing
 from orchestrator_stores import checkpoints, events, inbox
 from orchestrator_stores.columns import digest
 from orchestrator_stores.records import Letter, Post, RunRow
@@ -93,6 +93,7 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
         if answers is not None and unit.latest(lambda connection: inbox.count_signals(connection, run_id)) != answers:
             raise _already_answered(run)
         letter = Letter(run_id, Post.SIGNAL, name, text, _visit_for(engine, run, awaited, visit), token, sending.sender)
+        letter.payload_info = _payload_info(engine, sending.payload, text)
         if not inbox.post_once(unit.connection, letter, now):
             return False
         if unit.joined:
@@ -108,6 +109,11 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
         if transition := courier.read_letters(engine, unit.connection, run)[0]:
             unit.after_commit(lambda: courier.dispatch(engine, transition))
     return True
+
+
+def _payload_info(engine: Engine, payload: Any, text: str) -> str | None:
+    step = step_of(engine)
+    return payloads.info(payload, text, step._secrets if step else None)
 
 
 def _already_answered(run: RunRow) -> StaleSignal:
@@ -166,7 +172,8 @@ def publish(engine: Engine, name: str, payload: Any, key: Any, dedupe: Any, sess
     for wait in awaited:
         encode_payload(wait.adapter, json.loads(text), engine.bounds, what)
     with writing(engine, session, one_statement=True) as unit:
-        event_id = events.add(unit.connection, name, key, text, dedupe, engine.database.now())
+        info = _payload_info(engine, payload, text)
+        event_id = events.add(unit.connection, name, key, text, dedupe, engine.database.now(), info)
         if event_id is not None:
             unit.after_commit(lambda: courier.broadcast(engine, event_id))
     return event_id is not None

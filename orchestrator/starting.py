@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -119,7 +120,7 @@ def _insert_once(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, An
 def _insert(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], policy: str) -> RunRow:
     now = engine.database.now()
     if policy == "allow":
-        run = new_run(engine, seed, now, **fields)
+        run = _new_run(engine, seed, now, **fields)
         checkpoints.insert(unit.connection, [run])
         _announce_later(engine, unit, [run])
         return run
@@ -127,7 +128,7 @@ def _insert(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], p
     # The index decides. Looking first finds a waiting replacement, and spares MySQL's lock on a duplicate.
     rivals = unit.committed(lambda connection: checkpoints.rivals(connection, identity))
     while not rivals:
-        run = new_run(engine, seed, now, unique_key=identity, exclusive=True, **fields)
+        run = _new_run(engine, seed, now, unique_key=identity, exclusive=True, **fields)
         if checkpoints.insert_unique(unit.connection, run):
             _announce_later(engine, unit, [run])
             return run
@@ -141,12 +142,24 @@ def _insert(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], p
             '"replace" or "allow" if that is expected.',
             snapshot(rivals[-1]),
         )
-    run = new_run(engine, seed, now, wanted_key=identity, exclusive=True, **fields)
+    run = _new_run(engine, seed, now, wanted_key=identity, exclusive=True, **fields)
     checkpoints.insert(unit.connection, [run])
     inbox.post(unit.connection, [replacement(rival.id, run.id) for rival in rivals], now)
     _announce_later(engine, unit, [run])
     unit.after_commit(lambda: courier.deliver(engine, [rival.id for rival in rivals]))
     return run
+
+
+def _new_run(engine: Engine, seed: Seed, now: datetime, **fields: Any) -> RunRow:
+    run = new_run(engine, seed, now, **fields)
+    _keep_hidden(engine, [run])
+    return run
+
+
+def _keep_hidden(engine: Engine, runs: Sequence[RunRow]) -> None:
+    """What is redacted in a step's run is redacted in the runs that the step starts."""
+    if step := step_of(engine):
+        step._secrets.pass_on(runs)
 
 
 def _announce_later(engine: Engine, unit: Writing, runs: Sequence[RunRow]) -> None:
@@ -170,6 +183,7 @@ def start_many(engine: Engine, flows: Iterable[Any], where: Placement, session: 
     with writing(engine, session) as unit:
         now = engine.database.now()
         runs = [new_run(engine, seed, now, context=context) for seed, context in placed]
+        _keep_hidden(engine, runs)
         checkpoints.insert(unit.connection, runs)
         _announce_later(engine, unit, runs)
     return runs

@@ -47,6 +47,7 @@ def decide(
         new.unknown_since = None
     if work and plan:
         new.state, new.step_no, new.version = work.state, work.step_no, plan.version
+        new.hidden = work.hidden
         new.progress_done, new.progress_total = work.progress or (new.progress_done, new.progress_total)
     _report(draft, happened, work)
     new.nudged = False

@@ -32,6 +32,7 @@ class Work:
     progress: tuple[int, int | None] | None = None
     output: str | None = None
     topics: Mapping[str, list[str]] | None = None  # of the step's events, by the keys that this state gives
+    hidden: str | None = None  # the run's `hidden` column
 
 
 # Reported by the worker that holds the run. `hook` names the code that ran; None is the step's body.

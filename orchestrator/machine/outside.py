@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, assert_never
 
-from orchestrator import redaction
+from orchestrator import payloads, redaction
 from orchestrator.errors import InvalidTransition
 from orchestrator.machine import happenings as on
 from orchestrator.machine import position
@@ -240,10 +240,12 @@ def _mail(draft: Draft, letter: Letter) -> None:
 def _shown(draft: Draft, letter: Letter) -> str | None:
     """The payload as the history keeps it: without redacted values."""
     names = {*(draft.run.home or {}).get("redacted", ()), *(draft.plan.redacted if draft.plan else ())}
-    if letter.payload is None or not names:
+    hidden = payloads.hidden_in(letter.payload_info)
+    if letter.payload is None or not (names or hidden):
         return letter.payload
     payload = json.loads(letter.payload)
-    return json.dumps(redaction.mask(payload, names, redaction.secrets(names, payload)))
+    texts = redaction.spelt_out({*hidden, *redaction.values_under(names, payload)})
+    return json.dumps(redaction.mask(payload, names, texts))
 
 
 def _cancel_letter(draft: Draft, news: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -93,9 +93,40 @@ def was_restarted(connection: sa.Connection, run_id: str) -> bool:
     return connection.execute(query.limit(1)).first() is not None
 
 
-def outcomes(connection: sa.Connection, parent_id: str, visit: int) -> Sequence[Any]:
-    """Id, status, result and reason of one spawn's children, in order."""
-    value = sa.func.coalesce(runs.c.result, sa.case((runs.c.status == "finished", runs.c.state)))
-    query = sa.select(runs.c.id, runs.c.status, value, runs.c.reason)
-    query = query.where(runs.c.parent_id == parent_id, runs.c.parent_visit == visit)
-    return connection.execute(query.order_by(runs.c.child_no)).all()
+class ChildSize(NamedTuple):
+    """How many bytes a child's result and reason take, and how many its whole row does."""
+
+    id: str
+    status: str
+    outcome: int
+    row: int
+
+
+def _children_of(parent_id: str, visit: int) -> sa.ColumnElement[bool]:
+    return sa.and_(runs.c.parent_id == parent_id, runs.c.parent_visit == visit)
+
+
+def child_sizes(connection: sa.Connection, parent_id: str, visit: int) -> list[ChildSize]:
+    """For each of one spawn's children, in order."""
+    length = sa.func.length if connection.dialect.name == "sqlite" else sa.func.octet_length
+    columns = (runs.c.result, runs.c.state, runs.c.reason, runs.c.context)
+    sizes = [sa.func.coalesce(length(sa.cast(column, sa.Text)), 0) for column in columns]
+    query = sa.select(runs.c.id, runs.c.status, *sizes)
+    rows = connection.execute(query.where(_children_of(parent_id, visit)).order_by(runs.c.child_no))
+    return [
+        ChildSize(child_id, status, (result or state) + reason, result + state + reason + context)
+        for child_id, status, result, state, reason, context in rows
+    ]
+
+
+def children(connection: sa.Connection, parent_id: str, visit: int, numbers: range) -> list[RunRow]:
+    """These children of one spawn, in order. One that has a result is read without its state."""
+    state = sa.case((runs.c.result.is_(None), runs.c.state)).label("state")
+    query = sa.select(*(state if column is runs.c.state else column for column in WITH_STATE))
+    query = query.where(_children_of(parent_id, visit), runs.c.child_no.between(numbers[0], numbers[-1]))
+    return [read_run(row) for row in connection.execute(query.order_by(runs.c.child_no))]
+
+
+def states(connection: sa.Connection, run_ids: Sequence[str]) -> dict[str, str]:
+    rows = connection.execute(sa.select(runs.c.id, runs.c.state).where(runs.c.id.in_(run_ids)))
+    return {row.id: row.state for row in rows}

@@ -1,8 +1,11 @@
 """Celery signatures as children."""
 
+import contextlib
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import partial
+from http import HTTPStatus
+from zoneinfo import ZoneInfo
 
 import pytest
 from celery import chain, group, signals
@@ -285,3 +288,110 @@ def test_a_failed_task_with_a_rate_limit_can_be_restarted(flows, h, spawn, task)
     again = flows.restart(failed.id)
     h.advance(60)
     assert flows.get(again.id).result == 1
+
+
+@pytest.mark.parametrize("then", ["returns", "ignores", "raises", "swallows"])
+def test_a_retry_happens_whatever_the_task_does_after_asking_for_it(flows, h, spawn, task, then):
+    @task(bind=True)
+    def flaky(self):
+        if self.request.retries:
+            return "second"
+        with contextlib.suppress(Exception):
+            self.retry(countdown=60, throw=then == "swallows")
+        if then == "ignores":
+            raise Ignore
+        if then == "raises":
+            raise ConnectionError
+        return "first"
+
+    assert h.speedrun(spawn(flaky.s())).result == ["second"]
+
+
+def test_replace_is_refused_before_the_replacement_runs_and_still_works_outside_flows(flows, h, spawn, task):
+    calls = []
+    charge = task(name="charge")(lambda: calls.append("charge"))
+
+    @task(name="delegate", bind=True, autoretry_for=(Exception,))
+    def delegate(self):
+        calls.append("delegate")
+        return self.replace(charge.s())
+
+    run = spawn(delegate.s())
+    h.advance(3600)
+
+    assert "delegate calls self.replace" in flows.runs(parent=run, status="paused")[0].reason
+    assert calls == ["delegate"]
+    delegate.apply()
+    assert calls == ["delegate", "delegate", "charge"]
+
+
+CHANGED_BY_JSON = [
+    ({1: 500}, "a key of type int would arrive as str"),
+    ({"a": [(1, 2)]}, "a value of type tuple would arrive as list"),
+    (HTTPStatus.OK, "a value of type HTTPStatus would arrive as int"),
+]
+
+
+@pytest.mark.parametrize(
+    ("value", "complaint"),
+    [*CHANGED_BY_JSON, (datetime(2031, 1, 1, tzinfo=ZoneInfo("Europe/Berlin")), "would lose its time zone")],
+)
+def test_with_pickle_an_argument_that_json_would_change_is_refused(flows, app, h, spawn, task, value, complaint):
+    app.conf.task_serializer = "pickle"
+    run = spawn(task()(lambda value: None).s(value=value))
+    h.drain()
+
+    assert complaint in flows.get(run).reason
+    assert flows.runs(parent=run) == []
+
+
+@pytest.mark.parametrize(("value", "complaint"), [*CHANGED_BY_JSON, (Decimal(1), "Decimal is not JSON")])
+@pytest.mark.parametrize("setting", ["task_serializer", "result_serializer"])
+def test_with_pickle_a_result_that_json_would_change_is_refused(flows, app, h, spawn, task, setting, value, complaint):
+    app.conf[setting] = "pickle"
+    run = spawn(task()(lambda: value).s())
+    h.drain()
+
+    assert complaint in flows.runs(parent=run, status="paused")[0].reason
+
+
+def test_with_pickle_what_json_keeps_passes_and_a_retrys_arguments_are_checked(flows, h, spawn, task):
+    given, seen = {"a": [Decimal("1.10"), h.now, b"\xff", None, 1.5]}, []
+
+    @task(bind=True, serializer="pickle")
+    def again(self, value):
+        seen.append(value)
+        raise self.retry(args=[{1: 500}])
+
+    run = spawn(again.s(given))
+    h.drain()
+
+    assert seen == [given]
+    assert "cannot be retried" in flows.runs(parent=run, status="paused")[0].reason
+
+
+def test_a_result_whose_keys_would_merge_is_refused(flows, h, spawn, task):
+    run = spawn(task()(lambda: {1: 500, "1": 7}).s())
+    h.drain()
+
+    assert "two keys of a dict would become the same text" in flows.runs(parent=run, status="paused")[0].reason
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_restart_keeps_a_tasks_id_and_gives_it_its_retries_again(flows, h, spawn, task, crashes):
+    calls = []
+
+    @task(bind=True, autoretry_for=(ConnectionError,), max_retries=2)
+    def down(self):
+        calls.append((self.request.id, self.request.retries))
+        raise ConnectionError
+
+    parent = h.speedrun(spawn(down.s()))
+    again = flows.restart(parent.id)
+    h.tick()
+    if crashes:
+        h.crash_next_step()
+    h.speedrun(again.id)
+
+    (first,) = flows.runs(parent=parent.id)
+    assert calls == [(first.id, retries) for retries in [0, 1, 2, *[0] * crashes, 0, 1, 2]]
