@@ -134,7 +134,7 @@ class Attempt:
         if run.phase in position.IN_VISIT and not position.doomed(run) and (stop := self._reason_to_cancel()):
             return stop
         if position.respawns(run):
-            return self._respawn()
+            return self._guard() or self._respawn()
         if run.phase is Phase.ARRIVE:
             return on.Arrived(self._time("delay", spec.delay))
         if run.phase in (Phase.EXIT, Phase.RESET) and run.entered_at is None and self._skipped():

@@ -239,7 +239,7 @@ class Draft:
         run, first = self.run, self.run.then is None
         self.stop_waiting()
         if move.get("status") == Status.CANCELLED:
-            self.set_aside()
+            self.set_aside(exited=False)
         run.then, run.held = move, False
         if position.live_children(run):
             if first:
@@ -258,10 +258,11 @@ class Draft:
         else:
             self.follow()
 
-    def set_aside(self) -> None:
+    def set_aside(self, *, exited: bool) -> None:
         """A cancel overrides where a completed step was leading. A restart goes on there, and does not repeat it."""
         run = self.run
-        if run.then and not position.doomed(run):
+        # The on_exit of a step that spawned may read the results. A restart makes that spawn again, and so runs it.
+        if run.then and not position.doomed(run) and (exited or not position.spawned_here(run)):
             run.interrupted = {"then": run.then, "result": run.result}
 
     def stop_waiting(self) -> None:
@@ -298,7 +299,7 @@ class Draft:
         run, spec = self.run, self.spec
         move = run.then or NEXT
         if self.cancelling and not position.doomed(run):
-            self.set_aside()
+            self.set_aside(exited=True)
             move = self.cancelling
         if run.entered_at:
             self.notify("step_left")

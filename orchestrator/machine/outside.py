@@ -180,7 +180,7 @@ def _cancel(draft: Draft, happened: on.Cancel) -> None:
             payload = {"reason": f"Its parent {run.id} was cancelled by force.", "force": True}
             draft.out.cancel_children = json.dumps(payload)
         run.task_id = None
-        draft.set_aside()
+        draft.set_aside(exited=False)
         draft.mark_ending(how)
         draft.end()
     elif run.status is Status.RUNNING:

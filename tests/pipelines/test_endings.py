@@ -71,6 +71,7 @@ def test_a_job_that_is_restarted_in_a_sleep_sleeps_for_the_rest_of_it(flows, sta
     [
         "%s",
         "{type: each, list: [1], iteratee: %s}",
+        "{type: each, list: [1], iteratee: {type: core/pass}, post: [%s]}",
         "{type: time/sleep, duration: 1m, post: [%s]}",
         "{type: switch, expression: 1, cases: [], default: [{type: core/pass}], post: [%s]}",
     ],
@@ -82,3 +83,27 @@ def test_a_restart_after_a_failed_finalize_does_not_repeat_the_last_task(flows, 
     assert notes == ["paid", "fail", "fail", "fail"]
     h.speedrun(flows.restart(job.id, step=job.step).id)
     assert notes[4:] == ["paid", "fail"]
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        "{type: map, list: [1, 2], iteratee: {type: pay, item: '${item}'}, output: paid, post: [%s]}",
+        "{type: parallel, tasks: [{type: pay, item: 1}, {type: pay, item: 2}], output: paid, post: [%s]}",
+    ],
+)
+def test_a_restart_keeps_finished_branches_and_the_keys_of_the_rest(flows, run, h, notes, task):
+    keys = []
+
+    @flows.handler("pay")
+    def pay(ctx, item: int):
+        keys.append((item, ctx.idempotency_key))
+        if len(keys) == 2:
+            raise ConnectionError
+        return item
+
+    task %= "{type: note, text: '${paid}'}"
+    job = run(f"retry: 0\ntasks: [{task}]\nfinalize: [{{type: each, list: [1], iteratee: {{type: core/pass}}}}]")
+    assert job.status == "failed"
+    assert h.speedrun(flows.restart(job.id).id).status == "finished"
+    assert (notes, [item for item, _ in keys], len(set(keys))) == ([[1, 2]], [1, 2, 2], 2)
