@@ -49,13 +49,15 @@ def fields_after(old: RunRow, plan: Definition, step: str | None, attempted: boo
         fields |= {"origin": origin, "visit": old.visit, "tick": old.tick, "step_no": old.step_no, "carried": carried}
         if attempted:
             fields.setdefault("phase", Phase.TICK)
-    elif carried and old.status is not Status.FINISHED and not _was_undone(old, plan, carried["step"]):
+    elif carried and not _is_settled(old, plan, carried["step"]):
         fields["carried"] = {**carried, "anew": True}
     return fields
 
 
-def _was_undone(old: RunRow, plan: Definition, step: str) -> bool:
-    return old.compensated and step in plan.compensable
+def _is_settled(old: RunRow, plan: Definition, step: str) -> bool:
+    """True if the spawn at this step ended well or has been undone, so that naming a step asks for new children."""
+    status = (old.interrupted or {}).get("status", old.status)  # from before its finalizer
+    return bool(status == Status.FINISHED) or (old.compensated and step in plan.compensable)
 
 
 def notes(old: RunRow, new: RunRow, by: str | None) -> list[Entry]:

@@ -334,7 +334,7 @@ class Draft:
     def mark_ending(self, how: Move) -> None:
         run = self.run
         if run.ending is None and self.plan and self.plan.finalizer:  # whose own spawns would replace the children
-            run.interrupted = {**(run.interrupted or {}), "brood": run.brood}
+            run.interrupted = {**(run.interrupted or {}), "brood": run.brood, "status": how["status"]}
         run.ending = {"place": [run.step, run.visit, run.tick, run.step_no], **(run.ending or {}), **how}
 
     def undo_next(self) -> None:

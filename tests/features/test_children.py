@@ -459,7 +459,7 @@ def test_a_restart_of_a_second_stage_reads_the_first_stages_results(flows, h, fa
     run = flows.start(Stages())
     h.drain()
     broken.clear()
-    again = flows.restart(run.id)
+    again = flows.restart(run.id, "second")
     h.drain()
 
     assert flows.result(again.id) == [3]
