@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import hmac
 import inspect
 import ipaddress
 import re
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -15,12 +13,11 @@ from urllib.parse import urlsplit
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
 
+from orchestrator.engine import Engine
 from orchestrator.errors import ConfigurationError
+from orchestrator.web.sessions import Sessions
 
-COOKIE = "orchestrator_session"
-SESSION_SECONDS = 12 * 3600
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
 _TOKEN = re.compile(r"[\x21-\x7e]{16,1000}")
@@ -47,7 +44,7 @@ def is_loopback(host: str | None) -> bool:
 class Access:
     """The rules of one server. A route that is reached has passed them."""
 
-    def __init__(self, auth: Auth, *, read_only: bool = False) -> None:
+    def __init__(self, engine: Engine, auth: Auth, *, read_only: bool = False) -> None:
         if isinstance(auth, str) and not _TOKEN.fullmatch(auth):
             raise ConfigurationError(
                 "The token must be at least 16 ASCII characters, without spaces. Make one with `openssl rand -hex 24`."
@@ -59,6 +56,7 @@ class Access:
         self._auth = auth
         self.read_only = read_only
         self.uses_token = isinstance(auth, str)
+        self.sessions = Sessions(engine, auth) if isinstance(auth, str) else None
 
     def actor(self, request: Request) -> str:
         """The name to keep in a run's history, as `by=`."""
@@ -72,7 +70,10 @@ class Access:
             return "local"
         if isinstance(auth, str):
             scheme, _, offered = request.headers.get("authorization", "").partition(" ")
-            if (scheme.lower() == "bearer" and self.is_token(offered)) or self._has_session(request):
+            if scheme.lower() == "bearer" and self.is_token(offered):
+                return "token"
+            assert self.sessions is not None
+            if await run_in_threadpool(self.sessions.is_open, request):
                 return "token"
             message = "This server needs its token. Send the header `Authorization: Bearer <token>`."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
@@ -86,36 +87,9 @@ class Access:
     def is_token(self, offered: str) -> bool:
         return isinstance(self._auth, str) and _equal(offered.strip(), self._auth)
 
-    def sign_in(self, request: Request, response: Response) -> None:
-        """Give the browser a session. The cookie does not hold the token, and ends when that is changed."""
-        response.set_cookie(
-            COOKIE,
-            self._session(str(int(time.time()) + SESSION_SECONDS)),
-            max_age=SESSION_SECONDS,
-            path=_cookie_path(request),
-            secure=request.scope["scheme"] == "https" or request.headers.get("origin", "").startswith("https:"),
-            httponly=True,
-            samesite="lax",
-        )
-
-    def sign_out(self, request: Request, response: Response) -> None:
-        response.delete_cookie(COOKIE, path=_cookie_path(request))
-
-    def _session(self, until: str) -> str:
-        return f"{until}.{hmac.new(str(self._auth).encode(), f'session {until}'.encode(), hashlib.sha256).hexdigest()}"
-
-    def _has_session(self, request: Request) -> bool:
-        cookie = request.cookies.get(COOKIE, "")
-        found = re.match(r"[0-9]{1,12}(?=\.)", cookie)
-        return found is not None and _equal(cookie, self._session(found[0])) and int(found[0]) > time.time()
-
 
 def _equal(offered: str, expected: str) -> bool:
     return hmac.compare_digest(offered.encode(errors="replace"), expected.encode())
-
-
-def _cookie_path(request: Request) -> str:
-    return str(request.scope.get("root_path") or "/")
 
 
 def _refuse_strangers(request: Request) -> None:

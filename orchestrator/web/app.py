@@ -24,7 +24,7 @@ def create_app(
 
     >>> site.mount("/flows", create_app(flows, auth=lambda request: request.session.get("staff_name")))
     """
-    access = Access(auth, read_only=read_only)
+    access = Access(flows.engine, auth, read_only=read_only)
     app = FastAPI(
         title="celery-orchestrator",
         version=version("celery-orchestrator"),

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from urllib.parse import parse_qs, quote
+from urllib.parse import parse_qs, parse_qsl, quote
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from orchestrator.errors import OrchestratorError
 from orchestrator.web import console
 from orchestrator.web.access import SAFE_METHODS, Access, refuse_other_sites
+from orchestrator.web.console.refusals import is_browsing, login_page, refusal_page
+from orchestrator.web.console.rendering import path_of, root_of
 from orchestrator.web.problems import refusal
+from orchestrator.web.sessions import Sessions
 
 _LOGIN_BYTES = 16_384
 _HEADERS = {
@@ -46,11 +51,8 @@ class Gate:
             answer = await self._admit(request)
         except ClientDisconnect:
             return
-        except HTTPException as error:
-            answer = refusal(error)
-            if error.status_code == 401 and self._access.uses_token and _is_browsing(request):
-                query = scope["query_string"].decode("latin-1")
-                answer = console.login_page(request, quote(_path(request)) + (query and f"?{query}"))
+        except (HTTPException, OrchestratorError) as error:
+            answer = refusal(request, error)
         if isinstance(answer, Response):
             await answer(scope, receive, send_with_headers)
         else:
@@ -58,43 +60,54 @@ class Gate:
 
     async def _admit(self, request: Request) -> Response | bytes:
         """The reply, or the body to hand on."""
-        access, path, writes = self._access, _path(request), request.method not in SAFE_METHODS
+        access, path, writes = self._access, path_of(request), request.method not in SAFE_METHODS
         if (path == "/healthz" or path in console.PUBLIC_PATHS) and not writes:
             return b""
         refuse_other_sites(request)
-        if access.uses_token and request.method == "POST" and path in ("/login", "/logout"):
-            return await self._change_session(request, path)
-        request.state.orchestrator_actor = await access.identify(request)
+        if access.sessions and request.method == "POST" and path in ("/login", "/logout"):
+            return await self._change_session(request, path, access.sessions)
+        try:
+            request.state.orchestrator_actor = await access.identify(request)
+        except (HTTPException, OrchestratorError) as error:
+            if not is_browsing(request):
+                raise
+            return await self._turn_away(request, error)
         if writes and access.read_only:
             raise HTTPException(403, "This server is read-only.")
         return await _body(request, self._max_bytes)
 
-    async def _change_session(self, request: Request, path: str) -> Response:
+    async def _turn_away(self, request: Request, error: HTTPException | OrchestratorError) -> Response:
+        """A browser gets back the form that it posted. It is from this site, so no other can have a form offered."""
+        if request.method == "POST":
+            body = await _body(request, self._max_bytes)
+            return refusal_page(request, error, dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True)))
+        if self._access.uses_token and isinstance(error, HTTPException):
+            query = request.scope["query_string"].decode("latin-1")
+            return login_page(request, quote(path_of(request)) + (query and f"?{query}"))
+        return refusal_page(request, error)
+
+    async def _change_session(self, request: Request, path: str, sessions: Sessions) -> Response:
         form = parse_qs((await _body(request, _LOGIN_BYTES)).decode("latin-1"))
         target = form.get("next", ["/"])[0]
         # Browsers read `//host` and `/\host` as another site. The redirect percent-encodes the backslash.
         target = "/" + target.lstrip("/")
-        response = RedirectResponse(_root(request) + target, 303)
+        response = RedirectResponse(root_of(request) + target, 303)
         if path == "/logout":
-            self._access.sign_out(request, response)
-        elif self._access.is_token(form.get("token", [""])[0]):
-            self._access.sign_in(request, response)
-        else:
-            return console.login_page(request, target, wrong=True)
+            return await _sign_out(request, sessions, response)
+        if not self._access.is_token(form.get("token", [""])[0]):
+            return login_page(request, target, wrong=True)
+        sessions.begin(request, response)
         return response
 
 
-def _root(request: Request) -> str:
-    return str(request.scope.get("root_path", "")).rstrip("/")
-
-
-def _path(request: Request) -> str:
-    path, root = str(request.scope["path"]), _root(request)
-    return path[len(root) :] if path.startswith(f"{root}/") else path
-
-
-def _is_browsing(request: Request) -> bool:
-    return request.method == "GET" and "text/html" in request.headers.get("accept", "")
+async def _sign_out(request: Request, sessions: Sessions, response: Response) -> Response:
+    try:
+        await run_in_threadpool(sessions.end, request)
+    except OrchestratorError as error:
+        outcome = "This browser is signed out, but a copy of its cookie would work until the session expires."
+        response = refusal(request, type(error)(f"{outcome} {error}"))
+    sessions.forget(request, response)
+    return response
 
 
 async def _body(request: Request, limit: int) -> bytes:

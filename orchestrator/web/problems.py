@@ -17,6 +17,8 @@ from starlette.responses import Response
 from orchestrator import errors, names
 from orchestrator.engine import log
 from orchestrator.pipelines.errors import InvalidPipeline
+from orchestrator.web.console.refusals import is_browsing, refusal_page
+from orchestrator.web.console.rendering import path_of
 
 _STATUSES: dict[type[Exception], int] = {
     errors.RunNotFound: 404,
@@ -55,13 +57,14 @@ def problem(status: int, error: str, message: str, headers: Mapping[str, str] | 
     return Response(text.encode(errors="backslashreplace"), status, headers, "application/json")
 
 
-def refusal(error: HTTPException) -> Response:
+def refusal(request: Request, error: Any) -> Response:
+    """The reply to an `HTTPException` or to one of the engine's errors: a page for a browser, and otherwise JSON."""
+    if is_browsing(request) and not path_of(request).startswith("/api/"):
+        return refusal_page(request, error)
+    if not isinstance(error, HTTPException):
+        return _from_the_engine(request, error)
     name = HTTPStatus(error.status_code).phrase.replace(" ", "")
     return problem(error.status_code, name, str(error.detail), error.headers)
-
-
-def _refused(request: Request, error: Any) -> Response:
-    return refusal(error)
 
 
 def _from_the_engine(request: Request, error: Exception) -> Response:
@@ -90,6 +93,6 @@ def _malformed(request: Request, error: Any) -> Response:
 
 
 def install(app: FastAPI) -> None:
-    app.add_exception_handler(HTTPException, _refused)
+    app.add_exception_handler(HTTPException, refusal)
     app.add_exception_handler(RequestValidationError, _malformed)
     app.add_exception_handler(errors.OrchestratorError, _from_the_engine)

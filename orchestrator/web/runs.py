@@ -136,9 +136,9 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
         return flows.get(id).masked_history(flows.history(id, limit=limit, after=after))
 
     @router.post("/runs/{id}/signal")
-    def signal_run(id: str, body: Signalling) -> Sent:
+    def signal_run(id: str, request: Request, body: Signalling) -> Sent:
         """Send a signal to one run."""
-        return Sent(accepted=flows.signal(id, **dict(body)))
+        return Sent(accepted=flows.signal(id, **dict(body), by=access.actor(request)))
 
     @router.post("/events")
     def publish_event(body: Publishing) -> Sent:

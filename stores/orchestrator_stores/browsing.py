@@ -21,6 +21,7 @@ from orchestrator_stores.schema import history, runs
 
 WINDOW = 1000  # rows of one lane that a search reads
 COUNT_WINDOW = 10_000  # and that the overview counts
+SCAN_WINDOW = 200_000  # runs that the search box reads where no index helps
 HISTORY_WINDOW = 50_000
 MOST_FLOWS = 500
 
@@ -62,9 +63,35 @@ def _walk(
     return query.order_by(*(key if oldest else key.desc() for key in order))
 
 
+class Cutoffs(NamedTuple):
+    """A run is overdue if it was due before `due`, and has run for long if it was claimed before `claimed`."""
+
+    due: datetime
+    claimed: datetime
+
+
+def _as_text(connection: sa.Connection, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
+    return sa.cast(column, sa.Text) if connection.dialect.name == "postgresql" else column
+
+
+def _trouble(connection: sa.Connection, cutoffs: Cutoffs) -> sa.Case[Any]:
+    """Why a run stands still without an error: "purpose", "long", "late" or "unknown"; or else "none"."""
+    return sa.case(
+        (runs.c.status == Status.PAUSED.value, sa.case((runs.c.error_type.is_(None), "purpose"), else_="none")),
+        (runs.c.status == Status.RUNNING.value, sa.case((runs.c.claimed_at < cutoffs.claimed, "long"), else_="none")),
+        (runs.c.ended_at.is_not(None), "none"),
+        (runs.c.due_at < cutoffs.due, "late"),
+        (_as_text(connection, runs.c.memo).like('%"unknown_since"%'), "unknown"),
+        else_="none",
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class Search:
-    """Which runs. The texts are compared with the columns of their names, and `low <= id < high`."""
+    """Which runs. The texts are compared with the columns of their names, and `low <= id < high`.
+
+    `cause` is a `Crowd.trouble`, with the cutoffs to judge it by.
+    """
 
     hero_id: str | None = None
     run_key: str | None = None
@@ -73,6 +100,7 @@ class Search:
     flow: str | None = None
     hero_type: str | None = None
     statuses: Sequence[str] = ()
+    cause: tuple[str, Cutoffs] | None = None
     low: str | None = None
     high: str | None = None
 
@@ -104,15 +132,20 @@ class Found(NamedTuple):
 
 def search(connection: sa.Connection, which: Search, limit: int) -> Found:
     lanes, rest = which.plan()
+    most = WINDOW
+    if which.cause:
+        trouble, cutoffs = which.cause
+        rest.append(_trouble(connection, cutoffs) == trouble)
+        most = max(WINDOW, COUNT_WINDOW)  # as many as the overview read to count them
     hit = (sa.case((sa.and_(*rest), 1), else_=0) if rest else sa.literal_column("1")).label("hit")
     ids: list[str] = []
     count, edges = 0, []
     for lane in lanes:
-        window = _walk(connection, runs, lane, [runs.c.id, hit], WINDOW + 1, which.low, which.high).subquery()
+        window = _walk(connection, runs, lane, [runs.c.id, hit], most + 1, which.low, which.high).subquery()
         totals = sa.select(sa.func.count(), sa.func.sum(window.c.hit), sa.func.min(window.c.id))
         read, hits, edge = connection.execute(totals).one()
-        count += min(int(hits or 0), WINDOW)
-        edges += [edge] if read > WINDOW else []
+        count += min(int(hits or 0), most)
+        edges += [edge] if read > most else []
         if hits and rest:
             query = sa.select(window.c.id).where(window.c.hit == 1).order_by(window.c.id.desc()).limit(limit + 1)
             ids += connection.execute(query).scalars()
@@ -123,6 +156,41 @@ def search(connection: sa.Connection, which: Search, limit: int) -> Found:
     horizon = max(edges, default=None)
     ids = sorted((run_id for run_id in ids if run_id >= (horizon or "")), reverse=True)
     return Found(ids[:limit], ids[limit - 1] if len(ids) > limit else horizon, count, not edges)
+
+
+def hero_types(connection: sa.Connection, hero_id: str) -> list[str]:
+    """The types of the heroes with this id."""
+    window = _walk(connection, runs, {"hero_id": hero_id}, [runs.c.hero_type], WINDOW).subquery()
+    return sorted(connection.execute(sa.select(window.c.hero_type).distinct()).scalars())
+
+
+class Likeness(NamedTuple):
+    """Runs whose id ends in `id_end`, or that have one of the names or heroes in any letter case.
+
+    A name is a hero's id, a key, a step or an error. A hero is a type and an id.
+    """
+
+    id_end: str | None
+    names: Sequence[str]
+    heroes: Sequence[tuple[str, str]]
+
+
+def scan(connection: sa.Connection, wanted: Likeness, limit: int, high: str | None) -> tuple[list[str], str | None]:
+    """The ids that match among `SCAN_WINDOW` runs below `high`, newest first, and where a further scan can go on."""
+
+    def same(column: sa.Column[Any], text: str) -> sa.ColumnElement[bool]:
+        # SQLite's lower() changes only ASCII letters.
+        return sa.or_(sa.func.lower(column) == text.lower(), column.in_([text.upper(), text.title()]))
+
+    columns = (runs.c.hero_id, runs.c.run_key, runs.c.step, runs.c.error_type)
+    tests = [same(column, name) for column in columns for name in wanted.names]
+    tests += [sa.and_(same(runs.c.hero_type, kind), same(runs.c.hero_id, hero)) for kind, hero in wanted.heroes]
+    if wanted.id_end:
+        tests.append(runs.c.id.endswith(wanted.id_end))
+    edge = connection.execute(_walk(connection, runs, {}, [runs.c.id], 1, high=high).offset(SCAN_WINDOW - 1)).scalar()
+    query = _walk(connection, runs, {}, [runs.c.id], limit + 1, edge, high).where(sa.or_(*tests))
+    ids = list(connection.execute(query).scalars())
+    return ids[:limit], ids[limit - 1] if len(ids) > limit else edge
 
 
 def latest_runs(connection: sa.Connection, flow: str, limit: int) -> list[RunRow]:
@@ -143,10 +211,10 @@ def read_runs(connection: sa.Connection, ids: Sequence[str], *, state: bool = Fa
     return sorted(map(read_run, rows), key=lambda run: run.id, reverse=True)
 
 
-def restarted(connection: sa.Connection, ids: Sequence[str]) -> set[str]:
-    """Those of these runs that have been restarted."""
-    query = sa.select(history.c.run_id).where(history.c.run_id.in_(ids), history.c.outcome == "restarted")
-    return set(connection.execute(query).scalars())
+def read_small_runs(connection: sa.Connection, ids: Sequence[str], largest: int) -> list[RunRow]:
+    """Those of these runs whose state has at most `largest` characters, with their state."""
+    small = sa.func.char_length(_as_text(connection, runs.c.state)) <= largest
+    return [read_run(row) for row in connection.execute(sa.select(*WITH_STATE).where(runs.c.id.in_(ids), small))]
 
 
 def flow_names(connection: sa.Connection) -> list[str]:
@@ -171,32 +239,26 @@ def flow_counts(connection: sa.Connection, flow: str, ended_since: datetime) -> 
 
 
 class Crowd(NamedTuple):
-    """Live runs of one flow and status that stand alike. `trouble` is "late", "long", "unknown" or "none"."""
+    """Live runs of one flow and status that stand alike. `error_type` is what paused them, if an error did.
+
+    `trouble` is "purpose", "late", "long", "unknown" or "none".
+    """
 
     step: str
     error_type: str | None
-    queue: str
     trouble: str
     size: int
     since: datetime
     oldest_id: str
 
 
-def crowds(
-    connection: sa.Connection, flow: str, status: str, due_before: datetime, claimed_before: datetime
-) -> list[Crowd]:
+def crowds(connection: sa.Connection, flow: str, status: str, cutoffs: Cutoffs) -> list[Crowd]:
     """Among the lane's oldest `COUNT_WINDOW` runs, since those are the ones that are stuck."""
-    memo = sa.cast(runs.c.memo, sa.Text) if connection.dialect.name == "postgresql" else runs.c.memo
-    trouble = sa.case(
-        (runs.c.status == Status.PAUSED.value, "none"),
-        (runs.c.status == Status.RUNNING.value, sa.case((runs.c.claimed_at < claimed_before, "long"), else_="none")),
-        (runs.c.due_at < due_before, "late"),
-        (memo.like('%"unknown_since"%'), "unknown"),
-        else_="none",
-    )
-    columns = [runs.c.step, runs.c.error_type, runs.c.queue, trouble.label("trouble"), runs.c.updated_at, runs.c.id]
+    # A run that waits to retry has an error too, and is not stuck for that.
+    error = sa.case((runs.c.status == Status.PAUSED.value, runs.c.error_type)).label("error_type")
+    columns = [runs.c.step, error, _trouble(connection, cutoffs).label("trouble"), runs.c.updated_at, runs.c.id]
     window = _walk(connection, runs, {"flow": flow, "status": status}, columns, COUNT_WINDOW, oldest=True).subquery()
-    alike = [window.c.step, window.c.error_type, window.c.queue, window.c.trouble]
+    alike = [window.c.step, window.c.error_type, window.c.trouble]
     query = sa.select(*alike, sa.func.count(), sa.func.min(window.c.updated_at), sa.func.min(window.c.id))
     return list(map(Crowd._make, connection.execute(query.group_by(*alike))))
 

@@ -26,6 +26,10 @@ def section(page, name):
     return re.search(rf'<section class="card" id="{name}">.*?</section>', page, re.DOTALL)[0]
 
 
+def dialog(page, action):
+    return re.search(rf'<dialog [^>]*id="{action}\b.*?</dialog>', page, re.DOTALL)[0]
+
+
 def listed(page):
     """The ids of the runs in the page's table."""
     return re.findall(r'<tr id="run-([^"]+)"', page)

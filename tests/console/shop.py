@@ -183,6 +183,18 @@ class Mailbox(Flow):
         return ctx.wait()
 
 
+class Wire(Flow):
+    """Pauses after each attempt, since nobody knows whether the money left."""
+
+    @step(recovery="pause")
+    def send(self, ctx):
+        raise TimeoutError("the bank did not answer")
+
+    @send.on_exit
+    def hang_up(self, ctx):
+        pass
+
+
 class Marked(Flow, name=f"Marked/{MARKUP}", retry=Retry(max_retries=0)):
     text: dict[str, str] = {MARKUP: MARKUP}
 
@@ -192,7 +204,7 @@ class Marked(Flow, name=f"Marked/{MARKUP}", retry=Retry(max_retries=0)):
 
 
 def register(flows):
-    for flow in (Checkout, Export, Payout, Invoice, Billing, Haggle, Mailbox, Marked):
+    for flow in (Checkout, Export, Payout, Invoice, Billing, Haggle, Mailbox, Wire, Marked):
         flows.register(flow)
     flows.schedule(Billing, name="monthly-billing", cron="30 2 1 * *", timezone="Europe/Berlin")
     return flows

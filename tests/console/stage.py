@@ -32,9 +32,9 @@ def chromium():
 
 
 @contextmanager
-def serving(app):
+def serving(app, port=None):
     """Yield the address of this ASGI application."""
-    port = rig.free_port()
+    port = port or rig.free_port()
     server = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, access_log=False, ws="none"))
     thread = threading.Thread(target=server.run)
     thread.start()

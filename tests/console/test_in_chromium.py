@@ -12,10 +12,7 @@ from starlette.routing import Mount, Route
 from orchestrator.web import Loopback, create_app
 from tests import rig
 from tests.console import shop, stage
-
-TOKEN = "a-token-for-these-tests"
-PATIENCE = 60_000
-expect.set_options(timeout=PATIENCE)
+from tests.console.browsing import TOKEN, button, watched_page
 
 
 # Not for the session: while Playwright is open, this thread has a running event loop, which other tests must not meet.
@@ -49,26 +46,14 @@ def site(server):
 
 @pytest.fixture
 def page(browser, server):
-    page, troubles = browser.new_page(), []
-    page.set_default_timeout(PATIENCE)
-    page.on("pageerror", lambda error: troubles.append(error))
-    page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
-    page.on("console", lambda line: "Content Security Policy" in line.text and troubles.append(line.text))
-    page.on("request", lambda sent: re.match(r"http://(127\.0\.0\.1|localhost):", sent.url) or troubles.append(sent))
-    page.on("response", lambda reply: reply.status in (404, 500) and troubles.append(reply))
-    yield page
-    page.context.close()
-    assert troubles == []
+    with watched_page(browser) as tab:
+        yield tab
 
 
 def resting(flows, flow, status, **options):
     run = flows.start(flow, **options)
     rig.eventually(lambda: flows.get(run.id).status == status)
     return run.id
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def tab_to(page, target):
@@ -104,7 +89,8 @@ def test_a_waiting_run_is_found_and_approved_by_keyboard_alone(page, site, flows
     run_id = resting(flows, shop.Checkout(order_id=7001), "waiting", hero=("orders", 7001))
     page.goto(site + "/")
     page.keyboard.type("/7001\n")
-    expect(page).to_have_url(f"{site}/runs/{run_id}")
+    expect(page).to_have_url(f"{site}/runs/{run_id}?q=7001")
+    expect(page.get_by_label("Find a run")).to_have_value("7001")
     page.wait_for_load_state()
 
     tab_to(page, button(page, "Cancel"))

@@ -90,8 +90,24 @@ def test_search_opens_one_match_and_lists_several(console, flows):
     second = flows.start(shop.Haggle(), hero=("orders", 12)).id
     assert listed(console.read("/search", q="12")) == [second, by_hero]
     flows.start(shop.Mailbox(), key="12")
-    assert link(console.read("/search", q="12"), "Runs with this key") == "/runs?key=12"
+    assert link(console.read("/search", q="12"), "Runs with this key") == "/runs?q=12&key=12"
     assert console.get("/search?q=nothing").status_code == 404
+
+
+def test_search_finds_what_the_lists_show_on_each_database(flows, database_url, monkeypatch):
+    with Harness(flows, database_url), Reader(flows) as console:
+        order = flows.start(shop.Payout(), hero=("Order", 1042)).id
+        keyed = flows.start(shop.Haggle(), key="Inv-7a", hero=("Cart", "AbC")).id
+        for run_id, texts in {
+            order: [order[-8:], f"Payout …{order[-8:].upper()}", "Order 1042", "order #1042", "#1042", "payout"],
+            keyed: ["inv-7A", "abc", "CART abc"],
+        }.items():
+            for text in texts:
+                reply = console.get("/search", params={"q": text})
+                assert (reply.url.path, f'value="{text}"' in reply.text) == (f"/runs/{run_id}", True), text
+        assert 'value="Cart 1042"' in console.get("/search?q=Cart 1042").text
+        monkeypatch.setattr(browsing, "SCAN_WINDOW", 1)
+        assert console.get(link(console.read("/search", q=order[-8:]), "Look further back")).url.path.endswith(order)
 
 
 def test_a_bulk_action_takes_only_what_was_counted_and_is_still_there(console, flows, harness):
@@ -146,6 +162,7 @@ def test_bad_input_gets_a_page_that_names_it(console, flows):
         ("/runs?before=%27", 400, "not the beginning of a run's id"),
         ("/runs?until=0001-01-01T00:00%2B14:00&from=9999-12-31T23:59-14:00", 200, "No run matches"),
         ("/search?q=%00", 400, "A search must be text"),
+        ("/runs?cause=lat", 400, "Did you mean 'late'?"),
         ("/runs/nope", 404, "There is no run 'nope'"),
         ("/flows/Nope", 404, "no flow named 'Nope'"),
         ("/flows/pipeline:a b", 404, "no flow named"),
@@ -164,3 +181,10 @@ def test_a_database_that_is_down_is_named_without_its_password(path):
     flows = Orchestrator(database=f"postgresql://shop:hunter2@127.0.0.1:{rig.free_port()}/shop")
     reply = Reader(flows).get(path)
     assert reply.status_code == 503 and "cannot be reached" in reply.text and "hunter2" not in reply.text
+
+
+@pytest.mark.parametrize("path", ["/runz", "/runs/a/b/c", "/pipelines/p/edit"])
+def test_a_mistyped_address_gets_a_page_and_a_program_gets_json(console, path):
+    reply = console.get(path, headers={"Accept": "text/html"})
+    assert reply.status_code == 404 and link(reply.text, "Go to the overview") == "/"
+    assert console.get(path).json()["error"] == "NotFound"

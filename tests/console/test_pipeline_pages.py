@@ -1,54 +1,77 @@
 from tests.console import shop
-from tests.console.reader import hidden, link, steps, words
+from tests.console.reader import dialog, hidden, link, steps, words
 
 ONE, TWO = "tasks: [{type: core/pass, label: one}]", "tasks: [{type: core/pass, label: two}]"
 
 
-def save(console, text, base, path="/pipelines/p", **fields):
-    form = {"action": "save", "text": text, "base": base, "trigger": "manual", "active": "on"}
+def revision(page):
+    return hidden(page[page.index('aria-label="Editor"') :].partition("</form>")[0])["revision"]
+
+
+def save(console, text, page=None, path="/pipelines/p", **fields):
+    """Post the editor as it is now, or as it was on an older `page`."""
+    form = {"action": "save", "text": text, "revision": revision(page or console.read(path)), "trigger": "manual"}
     return console.post(path, data=form | fields)
 
 
 def test_an_earlier_version_can_be_read_and_brought_back(console, flows):
     flows.pipelines.save("p", ONE)
-    page = console.read(link(save(console, TWO, 1).text, "Version 1"))
+    page = console.read(link(save(console, TWO).text, "Version 1"))
     assert "label: one" in page and "earlier version" in page and "Run version" not in page
-    save(console, ONE, 2)
+    save(console, ONE, path="/pipelines/p?version=1")
     assert (flows.pipelines.get("p").version, flows.pipelines.get("p").text) == (3, ONE)
 
 
 def test_a_trigger_is_set_and_removed_without_a_new_version(console, flows):
     flows.pipelines.save("p", f"{ONE}\n")
-    save(console, f"{ONE}\r\n", 1, trigger="every", schedule="15m")
+    save(console, f"{ONE}\r\n", trigger="every", schedule="15m")
     assert "every 15m in 15m" in words(console.read("/pipelines"))
-    save(console, f"{ONE}\r\n", 1, schedule="15m", active="")
+    save(console, f"{ONE}\r\n", schedule="15m")
     saved = flows.pipelines.get("p")
-    assert (saved.version, saved.trigger, saved.active) == (1, "manual", False)
+    assert (saved.version, saved.trigger, saved.active) == (1, "manual", True)
 
 
 def test_a_wrong_schedule_saves_nothing_and_keeps_the_text(console, flows):
     flows.pipelines.save("p", ONE)
-    reply = save(console, TWO, 1, trigger="cron", schedule="at nine")
+    reply = save(console, TWO, trigger="cron", schedule="at nine")
     assert reply.status_code == 422 and "schedule is wrong" in reply.text and "label: two" in reply.text
     assert flows.pipelines.get("p").text == ONE
 
 
 def test_nobodys_save_is_overwritten_unawares(console, flows):
     flows.pipelines.save("p", ONE)
+    page = console.read("/pipelines/p")
     flows.pipelines.save("p", TWO)
-    reply = save(console, ONE + " # mine", 1)
-    assert reply.status_code == 409 and "# mine" in reply.text and 'name="base" value="2"' in reply.text
-    assert save(console, ONE, 0, "/new-pipeline", id="p").status_code == 409
+    reply = save(console, ONE + " # mine", page)
+    assert reply.status_code == 409 and f"-{TWO} +{ONE} # mine" in words(reply.text)
+    assert save(console, ONE, path="/new-pipeline", id="p").status_code == 409
     assert flows.pipelines.get("p").text == TWO
 
 
-def test_an_old_editor_does_not_switch_a_pipeline_back_on_unawares(console, flows):
+def test_an_old_editor_does_not_switch_a_pipeline_back_on(console, flows):
     flows.pipelines.save("p", ONE, every="15m")
-    seen = hidden(console.read("/pipelines/p")).get("seen", "")
+    page = console.read("/pipelines/p")
     flows.pipelines.save("p", active=False)
-    reply = save(console, TWO, 1, seen=seen)
-    assert (reply.status_code, flows.pipelines.get("p").active) == (409, False)
-    assert save(console, TWO, 1, seen=hidden(reply.text)["seen"]).status_code == 200
+    reply = save(console, TWO, page)
+    assert reply.status_code == 409 and "Trigger every manual" in words(reply.text)
+    assert (save(console, TWO, reply.text).status_code, flows.pipelines.get("p").active) == (200, False)
+
+
+def test_the_text_outlives_its_pipelines_deletion(console, flows):
+    flows.pipelines.save("p", ONE)
+    page = console.read("/pipelines/p")
+    flows.pipelines.delete("p")
+    reply = save(console, TWO, page)
+    assert reply.status_code == 409 and "was deleted" in reply.text and "label: two" in reply.text
+
+
+def test_a_deleted_pipelines_job_can_still_be_read(console, flows, harness):
+    flows.pipelines.save("p", ONE)
+    job = flows.pipelines.start("p")
+    assert "Delete pipeline" not in console.read("/pipelines/p")
+    harness.drain()
+    console.post("/pipelines/p", data=hidden(dialog(console.read("/pipelines/p"), "delete")))
+    assert "This job cannot be restarted" in console.read(f"/runs/{job.id}")
 
 
 def test_checking_saves_nothing_and_the_example_has_no_fault(console, flows):

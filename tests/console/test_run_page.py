@@ -1,15 +1,19 @@
+import re
 from datetime import timedelta
 
 import pytest
 
-from orchestrator import Flow, Orchestrator, starting, step
+from orchestrator import Flow, Orchestrator, Signal, starting, step
 from orchestrator.testing import Harness
 from tests.console import shop
-from tests.console.reader import Reader, link, listed, section, steps, words
+from tests.console.reader import Reader, dialog, hidden, link, listed, section, steps, words
 
 
-def act(console, run, action, **fields):
-    return console.post(f"/runs/{run.id}", data={"action": action, "visit": run.visit, **fields})
+def act(console, run, action, page=None, **fields):
+    """Post a form of the run's page as it is now, or of an older `page`."""
+    page = page or console.read(f"/runs/{run.id}")
+    form = re.search(r'<form class="card asks".*?</form>', page, re.DOTALL) if action == "signal" else None
+    return console.post(f"/runs/{run.id}", data=hidden(form[0] if form else dialog(page, action)) | fields)
 
 
 def rested(flows, harness, flow, **options):
@@ -85,6 +89,19 @@ def test_a_password_in_a_url_is_not_shown(console, flows, harness):
 def test_a_huge_state_is_cut_off(console, flows, harness):
     page = console.read(f"/runs/{flows.start(shop.Export(path='x' * 2_000_000)).id}")
     assert len(page) < 100_000 and "more characters" in page
+    assert "x" * 2_000_000 in console.read(link(page, "Show all"))
+
+
+def test_the_whole_of_a_long_output_is_a_link_away_and_is_masked(console, flows, harness):
+    @flows.register
+    class Statement(shop.Checkout, name="Statement"):
+        @step
+        def reserve_stock(self, ctx):
+            ctx.record(["x" * 5000, self.card, "the end"])
+
+    run = rested(flows, harness, Statement(order_id=1))
+    whole = console.read(link(console.read(f"/runs/{run.id}"), "Show all"))
+    assert "the end" in whole and run.state["card"] not in whole + console.read(f"/runs/{run.id}/state")
 
 
 def test_a_parent_and_its_children_lead_to_each_other(console, flows, harness):
@@ -113,20 +130,24 @@ def test_pause_resume_at_a_step_skip_and_cancel(console, flows, harness):
 
 @pytest.mark.parametrize("action", ["skip", "resume"])
 def test_an_action_from_an_old_page_does_not_reach_the_next_step(console, flows, action):
-    run = flows.start(shop.Payout())
+    run = flows.pause(flows.start(shop.Payout()).id)
+    page = console.read(f"/runs/{run.id}")
     flows.skip(run.id)
     flows.pause(run.id)
-    reply = act(console, run, action)
+    reply = act(console, run, action, page)
     assert reply.status_code == 409 and "moved on to transfer" in reply.text
     assert (flows.get(run.id).status, flows.get(run.id).step) == ("paused", "transfer")
 
 
 def test_a_restart_that_is_sent_twice_makes_one_run(console, flows, harness):
     run = rested(flows, harness, shop.Payout())
-    first, second = act(console, run, "restart"), act(console, run, "restart")
+    page = console.read(f"/runs/{run.id}")
+    first, second = act(console, run, "restart", page), act(console, run, "restart", page)
     assert (first.url.path, second.status_code) == (f"/runs/{flows.runs()[0].id}", 409)
     assert len(flows.runs()) == 2
-    assert act(console, run, "restart", again="on").status_code == 200
+    page = console.read(f"/runs/{run.id}")
+    assert "It was restarted before" in page
+    assert [act(console, run, "restart", page).status_code for _ in range(2)] == [200, 409]
     assert len(flows.runs()) == 3
 
 
@@ -165,10 +186,27 @@ def test_a_wrong_payload_is_explained_and_what_was_typed_stays(console, flows, h
 
 def test_a_form_sent_twice_puts_one_letter_in_a_mailbox(console, flows, harness):
     run = rested(flows, harness, shop.Mailbox())
-    for nonce, text in (("one", "007"), ("one", "007"), ("two", "007"), ("two", "typed after going back")):
-        act(console, run, "signal", name="letter", payload=text, nonce=nonce)
+    page = console.read(f"/runs/{run.id}")
+    assert [act(console, run, "signal", page, payload="007").status_code for _ in range(2)] == [200, 409]
+    assert "answered before, last by local" in console.read(f"/runs/{run.id}")
+    act(console, run, "signal", payload="007")
     harness.drain()
-    assert flows.get(run.id).state["letters"] == ["007", "007", "typed after going back"]
+    assert flows.get(run.id).state["letters"] == ["007", "007"]
+
+
+@pytest.mark.parametrize(("text", "number"), [(".5", 0.5), ("-.5", -0.5), ("5.", 5), ("007", 7), ("1e3", 1000)])
+def test_a_number_field_takes_what_a_browser_sends(console, flows, harness, text, number):
+    @flows.register
+    class Weigh(Flow):
+        @step(wait_for=Signal("kilos", float))
+        def weigh(self, ctx):
+            return ctx.finish(ctx.signal.payload)
+
+    run = rested(flows, harness, Weigh())
+    act(console, run, "signal", payload=text)
+    flows.pipelines.save("p", "inputs: [{name: kilos, type: number}]\ntasks: [{type: core/pass}]")
+    console.post("/pipelines/p", data={"action": "run", "version": 1, "field.kilos": text})
+    assert harness.speedrun(run.id).result == flows.runs()[0].state["inputs"]["kilos"] == number
 
 
 def test_a_renamed_step_is_drawn_once(flows, sqlite_url):

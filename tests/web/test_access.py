@@ -7,7 +7,7 @@ import pytest
 from fastapi import FastAPI
 
 from orchestrator.errors import ConfigurationError
-from orchestrator.web import Loopback, access, console, create_app
+from orchestrator.web import Loopback, console, create_app, sessions
 
 TOKEN = "a-token-for-these-tests"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
@@ -59,16 +59,30 @@ def test_a_browser_signs_in_and_out(remote):
     assert remote.get("/api/v1/runs").status_code == 401
 
 
+def test_a_cookie_that_was_signed_out_opens_no_server(remote, connect):
+    other, copied = (remote.post("/login", data={"token": TOKEN}).cookies[sessions.COOKIE] for _ in range(2))
+    remote.post("/logout")
+    for cookie, status in ((copied, 401), (other, 200)):
+        reply = connect(auth=TOKEN).get("/api/v1/runs", headers={"Cookie": f"{sessions.COOKIE}={cookie}"})
+        assert reply.status_code == status
+
+
+def test_a_form_from_another_site_is_not_offered_to_be_sent_again(remote):
+    headers = {"Accept": "text/html", "Origin": "http://other.test"}
+    reply = remote.post("/bulk", data={"action": "cancel"}, headers=headers)
+    assert reply.status_code == 403 and "another site" in reply.text and "Send again" not in reply.text
+
+
 def test_a_session_ends_with_time_and_with_its_token(remote, connect, monkeypatch):
-    cookie = remote.post("/login", data={"token": TOKEN}).cookies[access.COOKIE]
+    cookie = remote.post("/login", data={"token": TOKEN}).cookies[sessions.COOKIE]
     remote.cookies.clear()
 
     def status(client, value):
-        return client.get("/api/v1/runs", headers={"Cookie": f"{access.COOKIE}={value}"}).status_code
+        return client.get("/api/v1/runs", headers={"Cookie": f"{sessions.COOKIE}={value}"}).status_code
 
     assert (status(remote, cookie), status(remote, f"9{cookie}")) == (200, 401)
     assert status(connect(auth=TOKEN + "-changed"), cookie) == 401
-    later = time.time() + access.SESSION_SECONDS + 1
+    later = time.time() + sessions.SESSION_SECONDS + 1
     monkeypatch.setattr(time, "time", lambda: later)
     assert status(remote, cookie) == 401
 

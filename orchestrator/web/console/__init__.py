@@ -8,21 +8,23 @@ from starlette.applications import Starlette
 
 from orchestrator.facade import Orchestrator
 from orchestrator.web.access import Access
-from orchestrator.web.console import bulk, listing, overview, pipelines, rendering, run
+from orchestrator.web.console import bulk, listing, overview, pipelines, rendering, run, run_forms, search
 from orchestrator.web.console.call import endpoint
-from orchestrator.web.console.rendering import login_page
 
-__all__ = ["PUBLIC_PATHS", "install", "login_page"]
+__all__ = ["PUBLIC_PATHS", "install"]
 
 PUBLIC_PATHS = frozenset(f"/static/{name}" for name in rendering.ASSETS)  # the sign-in page needs them
 
 _ROUTES = [
     ("GET", "/", overview.overview_page),
+    ("GET", "/login", overview.go_to_overview),
+    ("GET", "/logout", overview.go_to_overview),
     ("GET", "/flows/{name:path}", overview.flow_page),
     ("GET", "/runs", listing.runs_page),
-    ("GET", "/search", listing.search),
+    ("GET", "/search", search.search_page),
     ("GET", "/runs/{id}", run.run_page),
-    ("POST", "/runs/{id}", run.act),
+    ("POST", "/runs/{id}", run_forms.submit),
+    ("GET", "/runs/{id}/{part}", run.whole_value),
     ("GET", "/bulk", bulk.confirmation),
     ("POST", "/bulk", bulk.perform),
     ("GET", "/pipelines", pipelines.list_page),

@@ -1,51 +1,40 @@
-"""What an operator can do to a run: which actions fit it, and doing one to the run as it was on screen."""
+"""Carries a run's target through a form, so that an action applies to the run as it was on screen."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from dataclasses import replace
 
-from orchestrator import controls, starting
-from orchestrator.machine import happenings as on
-from orchestrator.machine import position
-from orchestrator.web.console.call import Call
-from orchestrator_stores import queries
-from orchestrator_stores.records import RunRow, Status
+from orchestrator import reading
+from orchestrator.errors import InvalidInput
+from orchestrator.targets import RunTarget
+from orchestrator_stores.records import Phase, Status
 
-DONE = {"pause": "paused", "resume": "resumed", "skip": "skipped", "cancel": "cancelled", "restart": "restarted"}
-_SKIPPABLE = {*position.IN_VISIT, *position.PHASE_HOOKS}
-
-
-def fitting(run: RunRow) -> list[str]:
-    if run.status.ended:
-        return ["restart"]
-    asked = (run.request or {}).get("to")
-    fits = {
-        "resume": run.status is Status.PAUSED or asked == "pause",
-        "pause": run.status is not Status.PAUSED and not asked,
-        "skip": run.status is not Status.RUNNING and run.phase in _SKIPPABLE and not run.held,
-        "cancel": True,
-    }
-    fits["skip"] |= position.parked(run)
-    return [action for action, fit in fits.items() if fit]
+_NUMBER = "([0-9]{0,18})"
+_TARGET = re.compile(f"([0-9a-f-]{{36}}):{_NUMBER}:({'|'.join(Phase)}|):{_NUMBER}:({'|'.join(Status)}|):{_NUMBER}")
 
 
-def perform(
-    call: Call, action: str, run_id: str, visit: int, options: Mapping[str, str], still: queries.Filter | None = None
-) -> str:
-    """Returns the id of the run to look at next. A resume or a skip is refused once the visit is over.
+def encoded(target: RunTarget) -> str:
+    """The target without its filter, as text without spaces."""
+    parts = (target.run_id, target.visit, target.phase, target.fence, target.status, target.last_entry)
+    return ":".join("" if part is None else str(part) for part in parts)
 
-    Each condition is tested under the run's lock, since another operator may be acting on it too.
-    """
-    engine, by = call.engine, controls.actor(call.by)
-    step, reason = options.get("step") or None, controls.text(options.get("reason"))
-    if action == "restart":
-        return starting.restart(engine, run_id, step, by, once=not options.get("again")).id
-    if action == "resume":
-        controls.act(engine, run_id, controls.resumption(engine, run_id, step, by), visit, still)
-    elif action == "skip":
-        controls.act(engine, run_id, on.Skip(by), visit, still)
-    elif action == "pause":
-        controls.act(engine, run_id, on.Pause(by, reason), still=still)
-    else:
-        controls.act(engine, run_id, on.Cancel(by, reason, bool(options.get("force"))), still=still)
-    return run_id
+
+def position_of(target: RunTarget) -> str:
+    """Text that changes when a run leaves the place that the target is for, and not with each entry of its history."""
+    return encoded(replace(target, last_entry=None)).partition(":")[2].replace(":", "-")
+
+
+def decoded(text: str) -> RunTarget:
+    found = _TARGET.fullmatch(text)
+    if found is None:
+        raise InvalidInput("The form does not say how the run stood when you saw it. Load the page again.")
+    run_id, visit, phase, fence, status, last_entry = found.groups()
+    return RunTarget(
+        reading.run_id_of(run_id),
+        visit=int(visit) if visit else None,
+        phase=Phase(phase) if phase else None,
+        fence=int(fence) if fence else None,
+        status=Status(status) if status else None,
+        last_entry=int(last_entry) if last_entry else None,
+    )

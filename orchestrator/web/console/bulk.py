@@ -1,97 +1,135 @@
-"""One action on many runs. The confirmation carries their ids, so exactly what was counted is acted on."""
+"""One action on many runs. The confirmation carries their targets, so exactly what was counted is acted on."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from starlette.responses import Response
 
-from orchestrator import reading
-from orchestrator.errors import DatabaseUnavailable, InvalidInput, OrchestratorError
+from orchestrator import controls, reading
+from orchestrator.errors import InvalidInput
+from orchestrator.machine import position
 from orchestrator.options import one_of
-from orchestrator.web.console import actions, listing
+from orchestrator.targets import RunTarget
+from orchestrator.web.console import actions, consequences, listing, rendering
 from orchestrator.web.console.call import Call, whole_number
 from orchestrator_stores import browsing, queries
-from orchestrator_stores.records import ENDED, LIVE, RunRow, Status
+from orchestrator_stores.records import RunRow, Status
 
 MOST = 1000
 _SAMPLE, _SEARCHES = 8, 20
-# What an action takes from a list that is not narrowed to one status.
-_USUAL = {
-    "pause": (Status.READY, Status.RUNNING, Status.WAITING),
-    "resume": (Status.PAUSED,),
-    "skip": (Status.PAUSED,),
-    "cancel": LIVE,
-    "restart": (Status.FAILED,),
-}
-_POSSIBLE = _USUAL | {"skip": (Status.READY, Status.WAITING, Status.PAUSED), "restart": ENDED}
+
+
+class Chosen(NamedTuple):
+    run: RunRow
+    target: RunTarget
 
 
 def confirmation(call: Call) -> Response:
     action, given = call.query.get("action", ""), listing.filters_of(call)
-    one_of(action, actions.DONE, "The action", InvalidInput)
+    one_of(action, controls.ACTIONS, "The action", InvalidInput)
     if call.read_only:
         return call.redirect("/runs", **given)
     ticked = [reading.run_id_of(text) for text in call.request.query_params.getlist("run")[:MOST]]
-    which = listing.search_of(given, call.now)
-    among = _POSSIBLE[action] if ticked or len(which.statuses) == 1 else _USUAL[action]
-    statuses = tuple(status for status in among if status in (which.statuses or among))
+    which = listing.search_of(call, given)
+    statuses = tuple(map(Status, which.statuses or Status))
+    if not ticked and len(statuses) > 1:
+        statuses = tuple(status for status in statuses if status in controls.usual_statuses(action, which.step))
     if ticked:
         with call.engine.database.connect() as connection:
             rows = browsing.read_runs(connection, ticked)
-        rows, more = _fit(call, action, [row for row in rows if row.status in statuses]), False
+        chosen, more = _choose(call, action, rows, statuses, None), False
+    elif "parent" in call.query:
+        chosen, more = _children(call, action, statuses)
     else:
-        rows, more = _matching(call, action, replace(which, statuses=statuses)) if statuses else ([], False)
+        chosen, more = _matching(call, action, replace(which, statuses=statuses))
+    runs = [each.run for each in chosen]
     return call.page(
         "bulk.html",
         action=action,
+        done=controls.DONE[action],
+        causes=listing.CAUSES,
         given=given,
+        back=_back(call),
         ticked=len(ticked),
-        statuses=statuses or _POSSIBLE[action],
-        rows=rows,
+        statuses=statuses,
+        targets=[actions.encoded(each.target) for each in chosen],
+        sentences=consequences.of_many(call, action, runs),
         more=more,
-        sample=listing.presentable(call.engine, rows[:_SAMPLE]),
+        sample=listing.presentable(call.engine, runs[:_SAMPLE]),
     )
 
 
-def _matching(call: Call, action: str, which: browsing.Search) -> tuple[list[RunRow], bool]:
+def _back(call: Call) -> str:
+    """The address of the list that the runs were chosen in."""
+    if parent := call.query.get("parent"):
+        return rendering.url(call.request, f"/runs/{reading.run_id_of(parent)}", spawn=call.query.get("spawn"))
+    return rendering.url(call.request, "/runs", **listing.filters_of(call))
+
+
+def _children(call: Call, action: str, statuses: Sequence[Status]) -> tuple[list[Chosen], bool]:
+    """At most `MOST` children of one spawn, and whether there may be more."""
+    parent, visit = reading.run_id_of(call.query["parent"]), whole_number(call.query, "spawn") or 0
+    rows: list[RunRow] = []
+    with call.engine.database.connect() as connection:
+        for status in statuses:
+            rows += browsing.children(connection, parent, visit, status.value, 0, MOST + 1)
+    return _choose(call, action, rows[:MOST], statuses, queries.Filter(statuses=statuses)), len(rows) > MOST
+
+
+def _matching(call: Call, action: str, which: browsing.Search) -> tuple[list[Chosen], bool]:
     """At most `MOST` runs, and whether there may be more."""
-    chosen: list[RunRow] = []
+    if not which.statuses:
+        return [], False
+    chosen: list[Chosen] = []
     for _ in range(_SEARCHES):
         found, rows = listing.find(call.engine, which, MOST)
-        chosen += _fit(call, action, [row for row in rows if row.status in which.statuses])
+        chosen += _choose(call, action, rows, which.statuses, queries.Filter(statuses=which.statuses))
         if found.resume is None or len(chosen) >= MOST:
             break
         which = replace(which, high=found.resume)
+    if which.cause:  # no filter can check that a run is still stuck, but one that has moved has a new fence
+        chosen = [Chosen(run, replace(target, fence=run.fence)) for run, target in chosen]
     return chosen[:MOST], len(chosen) > MOST or found.resume is not None
 
 
-def _fit(call: Call, action: str, runs: list[RunRow]) -> list[RunRow]:
-    """No run is restarted twice, and a parent has already dealt with its child."""
-    runs = [run for run in runs if action in actions.fitting(run)]
-    if action != "restart":
-        return runs
-    with call.engine.database.connect() as connection:
-        restarted = browsing.restarted(connection, [run.id for run in runs])
-    return [run for run in runs if not run.parent_id and run.id not in restarted]
+def _choose(
+    call: Call, action: str, rows: Sequence[RunRow], statuses: Sequence[str], which: queries.Filter | None
+) -> list[Chosen]:
+    """Those of the rows that the action fits."""
+    fitting = {run.id: run for run in rows if run.status in statuses and action in controls.available(call.engine, run)}
+    if action == "cancel":  # a run that is ending can be cancelled only by force, on its own page
+        fitting = {run.id: run for run in fitting.values() if not position.doomed(run)}
+    targets = controls.select_among(call.engine, action, list(fitting.values()), which)
+    return [Chosen(fitting[target.run_id], target) for target in targets]
 
 
 def perform(call: Call) -> Response:
-    action, chosen = call.form.get("action", ""), [token.partition(":") for token in call.form.get("runs", "").split()]
-    one_of(action, actions.DONE, "The action", InvalidInput)
-    if len(chosen) > MOST:
+    name, texts = call.form.get("action", ""), call.form.get("targets", "").split()
+    action = controls.action_named(name, by=call.by, reason=call.form.get("reason"))
+    if len(texts) > MOST:
         raise InvalidInput(f"The console acts on at most {MOST:,} runs at a time.")
-    visits = {reading.run_id_of(run_id): whole_number({"visit": visit}, "visit") or 0 for run_id, _, visit in chosen}
-    given, refused = listing.filters_of(call), {}
-    still = queries.Filter(
-        step=given.get("step"), error_type=given.get("error"), statuses=call.form.get("statuses", "").split()
+    given, statuses = listing.filters_of(call), call.form.get("statuses", "").split()
+    which = queries.Filter(step=given.get("step"), error_type=given.get("error"), statuses=statuses)
+    targets = [replace(actions.decoded(text), filter=which) for text in sorted(set(texts))]
+    back, outage = _back(call), None
+    try:
+        report = controls.perform_many(call.engine, action, targets)
+    except controls.BulkInterrupted as error:
+        report, outage = error.report, str(error.__cause__)
+    remaining = targets[len(report.done) + len(report.refused) :]
+    # Not `call.page`, which may ask the database for the time.
+    return rendering.render(
+        call.request,
+        "bulk_report.html",
+        503 if outage else 200,
+        call=call,
+        word=controls.DONE[name],
+        report=report,
+        outage=outage,
+        untouched=[target.run_id for target in remaining],
+        remaining=[actions.encoded(target) for target in remaining],
+        back=back,
     )
-    for run_id in sorted(visits):
-        try:
-            actions.perform(call, action, run_id, visits[run_id], {"reason": call.form.get("reason", "")}, still)
-        except DatabaseUnavailable:
-            raise
-        except Exception as error:  # a restart runs the flow's own validators and upgrade
-            refused[run_id] = str(error) if isinstance(error, OrchestratorError) else repr(error)
-    done = len(visits) - len(refused)
-    return call.page("bulk_report.html", word=actions.DONE[action], done=done, refused=refused, given=given)

@@ -19,15 +19,7 @@ from orchestrator.graph import title_of
 from orchestrator.snapshots import Run
 from orchestrator.web.access import Access
 from orchestrator.web.console import rendering
-
-_REFUSALS: dict[type[Exception], tuple[int, str]] = {
-    errors.RunNotFound: (404, "No such run"),
-    errors.UnknownFlow: (404, "Not found"),
-    errors.DatabaseUnavailable: (503, "The database cannot be reached"),
-    errors.SchemaError: (503, "The database is not ready"),
-    errors.ConfigurationError: (503, "The server is set up wrongly"),
-    errors.OrchestratorError: (400, "That did not work"),
-}
+from orchestrator.web.console.refusals import refusal_page
 
 
 class Call:
@@ -45,8 +37,7 @@ class Call:
 
     def here(self, /, **changes: Any) -> str:
         """This page's address, with some of its query changed."""
-        path = self.request.scope["path"].removeprefix(rendering.root_of(self.request))
-        return rendering.url(self.request, path, **{**self.query, **changes})
+        return rendering.url(self.request, rendering.path_of(self.request), **{**self.query, **changes})
 
     def definition(self, flow: str, version: int) -> Definition | None:
         registry = self.engine.registry
@@ -71,8 +62,7 @@ def endpoint(
         try:
             return page(call)
         except errors.OrchestratorError as error:
-            status, heading = next(found for kind, found in _REFUSALS.items() if isinstance(error, kind))
-            return rendering.render(call.request, "error.html", status, call=call, heading=heading, message=error)
+            return refusal_page(call.request, error, call.form)
 
     async def receive(request: Request) -> Response:
         # The gate has bounded the whole body, and a pipeline's text triples when it is percent-encoded.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,8 +13,11 @@ from pydantic import PydanticUserError
 from orchestrator.errors import InvalidInput
 from orchestrator.options import Signal
 
-Kind = Literal["text", "date", "number", "choice", "json"]
+Kind = Literal["text", "date", "number", "choice", "json", "password"]
+SECRET = "secret."  # begins the name of a field whose value is never put on a page
 YES_NO = (("true", "Yes"), ("false", "No"))
+_LONGEST_NUMBER = 400
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
 _EXAMPLES = {"date-time": "2030-01-31T09:30:00Z", "time": "09:30", "duration": "PT5M", "array": "[]", "object": "{}"}
 
 
@@ -33,7 +37,9 @@ class Field:
     @property
     def key(self) -> str:
         """Its name in the form, where a user's names must not meet the console's own."""
-        return "payload" if self.name is None else f"field.{self.name}"
+        if self.name is None:
+            return "payload"
+        return f"{SECRET}{self.name}" if self.kind == "password" else f"field.{self.name}"
 
 
 def fields_of(signal: Signal) -> list[Field]:
@@ -85,8 +91,16 @@ def payload_of(fields: Sequence[Field], form: Mapping[str, str]) -> Any:
 
 
 def _parsed(field: Field, text: str) -> Any:
+    if field.kind == "number":
+        return _number(field, text.strip())
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        wanted = "a number, such as 12 or 0.5" if field.kind == "number" else f"JSON ({error})"
-        raise InvalidInput(f"{field.label} must be {wanted}.") from None
+        raise InvalidInput(f"{field.label} must be JSON ({error}).") from None
+
+
+def _number(field: Field, text: str) -> int | float:
+    """A number as a browser's number field sends it, which may be ".5" or "007". JSON allows neither."""
+    if len(text) > _LONGEST_NUMBER or not _NUMBER.fullmatch(text):
+        raise InvalidInput(f"{field.label} must be a number, such as 12 or 0.5.")
+    return int(text) if text.lstrip("+-").isdigit() else float(text)

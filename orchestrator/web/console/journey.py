@@ -13,6 +13,7 @@ from orchestrator_stores.browsing import Stride
 from orchestrator_stores.records import Phase, RunRow, Status
 
 _FAULTS = ("error", "timeout", "crashed")
+_BESIDE_THE_BODY = ("compensate", "on_exit", "on_reset", "after")  # skipping one of these hooks skips no step
 
 
 def drawing_of(run: RunRow, definition: Definition | None, strides: Sequence[Stride]) -> Drawing:
@@ -65,9 +66,12 @@ def _mark(run: RunRow, here: bool, strides: Sequence[Stride]) -> Mark:
         return Mark(run.status, _doing(run) + often)
     if any(stride.hook == "compensate" and stride.outcome == "done" for stride in strides):
         return Mark("undone", (f"{run.status}, undone" if here else "undone") + often)
+    if any(stride.hook == "compensate" and stride.outcome == "skipped" for stride in strides):
+        return Mark("paused", (f"{run.status}, not undone" if here else "ran, not undone") + often)
     if here and run.status is not Status.FINISHED:
         return Mark(run.status, run.status + often)
     telling = [stride for stride in strides if stride.hook is None or stride.outcome in ("skipped", "deadline")]
+    telling = [stride for stride in telling if stride.hook not in _BESIDE_THE_BODY]
     if not strides:
         return Mark("idle", "not run")
     outcome = (telling or strides)[-1].outcome

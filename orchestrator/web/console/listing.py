@@ -1,8 +1,7 @@
-"""The list of runs, its filters and the search box."""
+"""The list of runs and its filters."""
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -11,7 +10,7 @@ from starlette.responses import Response
 
 from orchestrator import names, reading
 from orchestrator.engine import Engine
-from orchestrator.errors import InvalidInput, RunNotFound
+from orchestrator.errors import InvalidInput
 from orchestrator.options import one_of
 from orchestrator.snapshots import Run
 from orchestrator.web.console.call import Call
@@ -22,8 +21,10 @@ from orchestrator_stores.records import LIVE, RunRow, Status
 PAGE = 50
 PERIODS = {"15m": 900, "1h": 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 _COLUMNS = {"flow": "flow", "step": "step", "error": "error_type", "hero": "hero_id", "key": "run_key"}
-_FILTERS = (*_COLUMNS, "hero_type", "status", "id", "within", "from", "until")
+_FILTERS = (*_COLUMNS, "hero_type", "status", "cause", "id", "within", "from", "until")
 _STATUSES = {"live": LIVE, **{status.value: (status,) for status in Status}}
+CAUSES = {"purpose": "Paused on purpose", "late": "Overdue", "long": "Running for long", "unknown": "Code missing"}
+LATE = timedelta(seconds=60)
 _ID_PREFIX = re.compile(r"[0-9a-f-]{1,36}")
 
 
@@ -31,22 +32,28 @@ def filters_of(call: Call) -> dict[str, str]:
     return {name: names.name(text, name) for name in _FILTERS if (text := call.query.get(name, "").strip())}
 
 
-def search_of(given: dict[str, str], now: datetime, before: str | None = None) -> Search:
-    for name, choices in (("status", _STATUSES), ("within", PERIODS)):
+def cutoffs(engine: Engine, now: datetime) -> browsing.Cutoffs:
+    return browsing.Cutoffs(due=now - LATE, claimed=now - timedelta(seconds=engine.settings.long_step))
+
+
+def search_of(call: Call, given: dict[str, str], before: str | None = None) -> Search:
+    now = call.now
+    for name, choices in (("status", _STATUSES), ("cause", CAUSES), ("within", PERIODS)):
         if name in given:
             one_of(given[name], choices, name, InvalidInput)
     starts = [now - timedelta(seconds=PERIODS[given["within"]])] if "within" in given else []
     starts += [_moment(given["from"])] if "from" in given else []
     ends = [browsing.first_id_at(_moment(given["until"]))] if "until" in given else []
-    ends += [_prefix(before)] if before else []
+    ends += [id_prefix(before)] if before else []
     which = Search(
         **{column: given.get(name) for name, column in _COLUMNS.items()},
         hero_type=given.get("hero_type"),
         statuses=_STATUSES.get(given.get("status", ""), ()),
+        cause=(given["cause"], cutoffs(call.engine, now)) if "cause" in given else None,
         low=browsing.first_id_at(max(starts)) if starts else None,
         high=min(ends, default=None),
     )
-    return browsing.starting_with(which, _prefix(given["id"])) if "id" in given else which
+    return browsing.starting_with(which, id_prefix(given["id"])) if "id" in given else which
 
 
 def _moment(text: str) -> datetime:
@@ -57,7 +64,7 @@ def _moment(text: str) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def _prefix(text: str) -> str:
+def id_prefix(text: str) -> str:
     if not _ID_PREFIX.fullmatch(text.lower()):
         raise InvalidInput(f"{text[:80]!r} is not the beginning of a run's id.")
     return text.lower()
@@ -92,7 +99,7 @@ def flow_names(engine: Engine) -> list[str]:
 
 def runs_page(call: Call) -> Response:
     engine, given, before = call.engine, filters_of(call), call.query.get("before")
-    found, rows = find(engine, search_of(given, call.now, before), PAGE)
+    found, rows = find(engine, search_of(call, given, before), PAGE)
     flows = engine.registry.flows
     plans = [flows[given["flow"]]] if given.get("flow") in flows else flows.values()
     return call.page(
@@ -105,25 +112,5 @@ def runs_page(call: Call) -> Response:
         steps=sorted({step for plan in plans for step in plan.steps}),
         statuses=_STATUSES,
         periods=PERIODS,
+        causes=CAUSES,
     )
-
-
-def search(call: Call) -> Response:
-    """A run's id or its beginning, a hero's id, or a key. One match opens, and several are listed."""
-    if not (text := call.query.get("q", "").strip()):
-        return call.redirect("/runs")
-    names.name(text, "A search")
-    with contextlib.suppress(RunNotFound):
-        return call.redirect(f"/runs/{reading.load(call.engine, text, state=False).id}")
-    # A short number is an order's, however many ids begin with it.
-    is_prefix = len(text) >= 8 and _ID_PREFIX.fullmatch(text.lower())
-    matches = {}
-    with call.engine.database.connect() as connection:
-        for name in ("hero", "key", *(["id"] if is_prefix else [])):
-            if ids := browsing.search(connection, search_of({name: text}, call.now), 2).ids:
-                matches[name] = ids
-    if len(ids := list({run_id for found in matches.values() for run_id in found})) == 1:
-        return call.redirect(f"/runs/{ids[0]}")
-    if len(matches) == 1:
-        return call.redirect("/runs", **dict.fromkeys(matches, text))
-    return call.page("search.html", 200 if matches else 404, text=text, matches=matches)

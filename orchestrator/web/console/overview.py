@@ -23,9 +23,7 @@ from orchestrator_stores.browsing import COUNT_WINDOW, Crowd
 from orchestrator_stores.records import LIVE, Status
 
 _RECENT = timedelta(hours=24)
-_LATE = timedelta(seconds=60)
 _MOST_TROUBLES = 20
-_STALLS = {"late": "Overdue", "long": "Running for long", "unknown": "Code missing"}
 
 
 @dataclass
@@ -60,14 +58,13 @@ class Trouble(NamedTuple):
 
 
 def _standing(engine: Engine, name: str, now: datetime) -> Standing:
-    long_ago = now - timedelta(seconds=engine.settings.long_step)
     with engine.database.connect() as connection:
         counts = browsing.flow_counts(connection, name, now - _RECENT)
         crowds = [
             (status, crowd)
             for status in LIVE
             if counts[status]
-            for crowd in browsing.crowds(connection, name, status.value, now - _LATE, long_ago)
+            for crowd in browsing.crowds(connection, name, status.value, listing.cutoffs(engine, now))
         ]
     plan = engine.registry.flows.get(name)
     if plan is None and crowds:
@@ -78,10 +75,10 @@ def _standing(engine: Engine, name: str, now: datetime) -> Standing:
 def _troubles(engine: Engine, flows: list[Standing]) -> tuple[list[Trouble], int]:
     """The largest groups, those of one cause together, and how many groups there are."""
     every = [
-        Trouble(_STALLS.get(crowd.trouble) or crowd.error_type or "Paused on purpose", status, flow, crowd)
+        Trouble(crowd.error_type or listing.CAUSES[crowd.trouble], status, flow, crowd)
         for flow in flows
         for status, crowd in flow.crowds
-        if status is Status.PAUSED or crowd.trouble in _STALLS
+        if crowd.error_type or crowd.trouble in listing.CAUSES
     ]
     weight: Counter[str] = Counter()
     for trouble in every:
@@ -97,14 +94,22 @@ def overview_page(call: Call) -> Response:
     engine = call.engine
     flows = [_standing(engine, name, call.now) for name in listing.flow_names(engine)]
     troubles, groups = _troubles(engine, flows)
+    schedules = dump.describe_schedules(engine)
+    late = call.now - listing.LATE
     return call.page(
         "overview.html",
         flows=flows,
         troubles=troubles,
         groups=groups,
-        schedules=dump.describe_schedules(engine),
+        schedules=schedules,
+        overdue_schedules=[each for each in schedules if each["next_at"] and each["next_at"] < late],
         workers=stalls.live_workers(engine),
     )
+
+
+def go_to_overview(call: Call) -> Response:
+    """For the addresses of signing in and out, which people bookmark and which have no page of their own."""
+    return call.redirect("/")
 
 
 def flow_page(call: Call) -> Response:

@@ -46,10 +46,12 @@ _templates.globals.update(title_of=title_of, all_statuses=(*LIVE, *ENDED), count
 _templates.filters.update(
     number="{:,}".format,
     counted=wording.counted,
+    named=wording.named,
     relative=wording.relative,
     clock=wording.clock,
     linked=wording.linked,
     coloured=wording.coloured,
+    shortened=wording.shortened,
     span=lambda seconds: span(max(seconds, 0)),
     size=lambda counts: sum(counts.values()),
     total=_total,
@@ -58,6 +60,12 @@ _templates.filters.update(
 
 def root_of(request: Request) -> str:
     return str(request.scope.get("root_path", "")).rstrip("/")
+
+
+def path_of(request: Request) -> str:
+    """The request's path, without the prefix that the server is mounted at."""
+    path, root = str(request.scope["path"]), root_of(request)
+    return path[len(root) :] if path.startswith(f"{root}/") else path
 
 
 def url(request: Request, path: str, /, **query: Any) -> str:
@@ -70,7 +78,8 @@ def render(request: Request, template: str, status: int, /, **values: Any) -> Re
     def asset_url(name: str) -> str:
         return url(request, f"/static/{name}", v=_DIGESTS[name])
 
-    text = _templates.get_template(template).render(url=partial(url, request), asset=asset_url, **values)
+    shared = {"url": partial(url, request), "asset": asset_url, "searched": request.query_params.get("q", "")}
+    text = _templates.get_template(template).render(**shared, **values)
     return HTMLResponse(text.encode(errors="backslashreplace"), status, _POLICY)
 
 
@@ -78,10 +87,3 @@ def asset(name: str, request: Request) -> Response:
     # During a deploy, an old server must not have its file kept under the new one's address.
     kept = "max-age=31536000, immutable" if request.query_params.get("v") == _DIGESTS[name] else "no-store"
     return Response(ASSETS[name], media_type=_TYPES[Path(name).suffix], headers={**_POLICY, "Cache-Control": kept})
-
-
-def login_page(request: Request, target: str, *, wrong: bool = False) -> Response:
-    """Asks for the token. `target` is the path to go on to."""
-    response = render(request, "login.html", 401, next=target, wrong=wrong)
-    response.headers["WWW-Authenticate"] = "Bearer"
-    return response

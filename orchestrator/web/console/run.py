@@ -1,27 +1,28 @@
-"""One run's page, and the forms on it."""
+"""One run's page."""
 
 from __future__ import annotations
 
-import secrets
-from typing import NamedTuple
+import json
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
-from orchestrator import reading
+from orchestrator import controls, reading, signalling
 from orchestrator.definition import Definition
-from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, UnknownFlow
+from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
 from orchestrator.options import one_of
 from orchestrator.pipelines import naming
+from orchestrator.pipelines.catalog import SavedPipeline
 from orchestrator.snapshots import current_entry, history_entry
-from orchestrator.web.console import actions, forms, journey, listing, timeline
+from orchestrator.targets import target_for
+from orchestrator.web.console import actions, children, consequences, forms, journey, timeline, wording
 from orchestrator.web.console.call import Call, whole_number
-from orchestrator_stores import browsing
-from orchestrator_stores.columns import digest
-from orchestrator_stores.records import Entry, RunRow, Status
+from orchestrator_stores import browsing, interventions
+from orchestrator_stores.records import Entry, RunRow
 
-ENTRIES, CHILDREN = 50, 25
+ENTRIES = 50
 
 
 class Stretch(NamedTuple):
@@ -30,31 +31,43 @@ class Stretch(NamedTuple):
     latest: bool
 
 
-class Brood(NamedTuple):
-    """A page of the children of the spawn at `visit`."""
+class Dialog(NamedTuple):
+    """The confirmation of one action. Its `id` changes when the run leaves the place that it is for."""
 
-    visit: int
-    counts: dict[str, int]
-    status: str | None
-    start: int
-    rows: list[RunRow]
+    id: str
+    target: str
+    sentences: list[str]
+
+
+class Restarting(NamedTuple):
+    """What bears on the restart of an ended run. `latest` is a job's pipeline, and `obstacle` why it starts no job."""
+
+    instead: RunRow | None = None
+    latest: SavedPipeline | None = None
+    obstacle: str | None = None
 
 
 def run_page(call: Call, status: int = 200, problem: str | None = None) -> Response:
-    engine = call.engine
-    row = reading.load(engine, call.path["id"])
+    engine, run_id = call.engine, reading.run_id_of(call.path["id"])
+    # These go into the forms, and are read first so that they are never newer than what the page shows.
+    answers = signalling.answers(engine, run_id)
+    with engine.database.connect() as connection:
+        last_entry = interventions.last_entry_ids(connection, [run_id]).get(run_id, 0)
+    row = reading.load(engine, run_id)
     plan = engine.registry.find(row)
     whole = reading.snapshots(engine, [row])[0]
     with engine.database.connect() as connection:
         stretch = _stretch(connection, call, row)
         strides = browsing.strides(connection, row.id)
-        brood = _brood(connection, call, row)
         relatives = browsing.read_runs(connection, [row.parent_id]) if row.parent_id else []
+        restarted = row.status.ended and bool(interventions.restarted(connection, [row.id]))
     entries = [history_entry(entry) for entry in stretch.entries]
     # The attempt may have ended between the two reads.
     over = any(entry.kind == "attempt" and (entry.ended_at or row.updated_at) > row.updated_at for entry in entries)
     if stretch.latest and not over and (current := current_entry(row)):
         entries.append(current)
+    restarting, sent = restarting_of(call, row), call.query.get("sent")
+    same_question = (call.form.get("visit"), call.form.get("answers")) == (str(row.visit), str(answers))
     return call.page(
         "run.html",
         status,
@@ -67,15 +80,42 @@ def run_page(call: Call, status: int = 200, problem: str | None = None) -> Respo
         drawing=journey.drawing_of(row, plan, strides),
         stretch=stretch,
         moments=timeline.moments(whole, plan, entries, call.now, latest=stretch.latest),
-        brood=brood,
-        children=brood and listing.presentable(engine, brood.rows),
-        page_size=CHILDREN,
-        actions=actions.fitting(row),
+        children=children.page_of(call, row, plan),
+        page_size=children.PAGE,
+        dialogs=_dialogs(call, row, last_entry, restarting),
+        skipped_part=consequences.skipped_part(row, plan),
         doomed=position.doomed(row),
-        restarted=any(entry.outcome == "restarted" for entry in entries),
+        restarting=restarting,
+        restarted=restarted,
         signals=_signals(row, plan),
-        nonce=secrets.token_hex(8),
+        answers=answers,
+        refilled=call.form.get("name") if same_question else None,
+        sent=sent if plan and sent in plan.signals and not problem else None,
     )
+
+
+def restarting_of(call: Call, run: RunRow) -> Restarting:
+    if not run.status.ended:
+        return Restarting()
+    if instead := consequences.restarted_instead(call.engine, run):
+        return Restarting(instead=instead)
+    if not naming.is_job(run.flow):
+        return Restarting()
+    pipeline = naming.id_in(run.flow)
+    if obstacle := call.flows.pipelines.why_not_start(pipeline):
+        return Restarting(obstacle=obstacle)
+    return Restarting(latest=call.flows.pipelines.get(pipeline))
+
+
+def _dialogs(call: Call, run: RunRow, last_entry: int, restarting: Restarting) -> dict[str, Dialog]:
+    if call.read_only or restarting.instead or restarting.obstacle:
+        return {}
+    dialogs = {}
+    for action in controls.available(call.engine, run):
+        target = target_for(action, run, last_entry)
+        sentences = consequences.of_one(call, action, run)
+        dialogs[action] = Dialog(f"{action}-{actions.position_of(target)}", actions.encoded(target), sentences)
+    return dialogs
 
 
 def _stretch(connection: sa.Connection, call: Call, run: RunRow) -> Stretch:
@@ -85,17 +125,6 @@ def _stretch(connection: sa.Connection, call: Call, run: RunRow) -> Stretch:
     if after is not None:
         return Stretch(found[:ENTRIES], after == 0, not more)
     return Stretch(found[-ENTRIES:], not more, before is None)
-
-
-def _brood(connection: sa.Connection, call: Call, run: RunRow) -> Brood | None:
-    latest = run.brood["visit"] if run.brood and run.brood["parent"] == run.id else None
-    if (visit := whole_number(call.query, "spawn") or latest) is None:
-        return None
-    status, start = call.query.get("children") or None, whole_number(call.query, "child") or 0
-    if status:
-        one_of(status, list(map(str, Status)), "children", InvalidInput)
-    rows = browsing.children(connection, run.id, visit, status, min(start, 2**31 - 1), CHILDREN)
-    return Brood(visit, browsing.child_counts(connection, run.id, visit), status, start, rows)
 
 
 def _signals(run: RunRow, plan: Definition | None) -> dict[str, list[forms.Field]]:
@@ -108,29 +137,18 @@ def _signals(run: RunRow, plan: Definition | None) -> dict[str, list[forms.Field
     }
 
 
-def act(call: Call) -> Response:
-    run_id, action = reading.run_id_of(call.path["id"]), call.form.get("action", "")
-    try:
-        one_of(action, [*actions.DONE, "signal"], "The action", InvalidInput)
-        if (visit := whole_number(call.form, "visit")) is None:
-            raise InvalidInput("The form names no visit. Load the page again.")
-        if action == "signal":
-            _signal(call, run_id, visit)
-        else:
-            run_id = actions.perform(call, action, run_id, visit, call.form)
-    except (InvalidInput, UnknownFlow) as error:
-        return run_page(call, 422, str(error))
-    except (InvalidTransition, DuplicateRun) as error:
-        return run_page(call, 409, str(error))
-    return call.redirect(f"/runs/{run_id}")
-
-
-def _signal(call: Call, run_id: str, visit: int) -> None:
-    run, name = reading.load(call.engine, run_id, state=False), call.form.get("name", "")
-    plan = call.engine.registry.find(run)
-    payload = (
-        forms.payload_of(forms.fields_of(plan.signals[name]), call.form) if plan and name in plan.signals else None
-    )
-    # A form that is sent twice puts one signal in a mailbox. One that is filled in anew may have the same nonce.
-    dedupe = digest(call.form["nonce"], ascii(payload)) if call.form.get("nonce") else None
-    call.flows.signal(run_id, name, payload, visit=visit, dedupe=dedupe)
+def whole_value(call: Call) -> Response:
+    """A value that the run's page cuts off, as plain text and masked in the same way."""
+    run, part = call.flows.get(call.path["id"]), call.path["part"]
+    one_of(part, ("state", "result", "context", "output"), "The part of a run", InvalidInput)
+    value: Any
+    if part == "output":
+        entry_id = whole_number(call.query, "entry") or 0
+        entries = run.masked_history(call.flows.history(run.id, limit=1, after=entry_id - 1))
+        if not entries or entries[0].id != entry_id:
+            raise InvalidInput(f"Run {run.id} has no history entry {entry_id}.")
+        value = entries[0].output
+    else:
+        value = getattr(run.masked(), part)
+    text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+    return PlainTextResponse(wording.shown(text))

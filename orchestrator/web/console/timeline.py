@@ -65,9 +65,25 @@ def moments(
         hook = None if entry.hook in _BOOKKEEPING else entry.hook
         if run.flow.startswith(PREFIX):
             hook = _PIPELINE_HOOKS.get(hook or "", hook)
-        words = _words(run, plan, entry, going_on=end is now)
-        found.append(Moment(entry, *words, tone, hook, start, seconds, left, width))
+        title, word, note = _words(run, plan, entry, going_on=end is now)
+        if entry.outcome == "spawned" and (unfinished := _unfinished_spawn(run, entry, entries)):
+            word, tone = unfinished
+        found.append(Moment(entry, title, word, note, tone, hook, start, seconds, left, width))
     return found
+
+
+def _unfinished_spawn(run: Run, spawn: HistoryEntry, entries: Sequence[HistoryEntry]) -> tuple[str, str] | None:
+    """The word and tone for a spawn whose children did not all finish. The history has no entry for how one ended."""
+    same_visit = [entry for entry in entries if entry.visit == spawn.visit and entry.kind == "operator"]
+    if any(entry.outcome in ("skipped", "cancelled", "forced") and entry.hook is None for entry in same_visit):
+        return "its children were cancelled", "skipped"
+    if spawn.visit != run.visit or run.children is None:
+        return None
+    if run.error_type == "ChildFailed":
+        return "failed, because a child did", "failed"
+    if run.children.ended < run.children.total:
+        return "waiting for its children", "waiting"
+    return None
 
 
 def _words(run: Run, plan: Definition | None, entry: HistoryEntry, going_on: bool) -> tuple[str, str, str | None]:
@@ -86,8 +102,10 @@ def _words(run: Run, plan: Definition | None, entry: HistoryEntry, going_on: boo
     if outcome == "deadline":
         return step, word, detail and f"Went to {target}."
     if run.flow.startswith(PREFIX) and outcome in (*COMPLETED, "stay"):
-        label = detail if detail and "${" in step else step
-        return label, {"goto": "chose a case", "stay": "sleeping", "finished": "done"}.get(outcome, word), None
+        # The first line is the task's label, and any others are what its `pre`, `post` and `finalize` printed.
+        label, _, printed = (detail or "").partition("\n")
+        word = {"goto": "chose a case", "stay": "sleeping", "finished": "done"}.get(outcome, word)
+        return label if label and "${" in step else step, word, printed or None
     if outcome == "goto":
         return step, f"went to {target}", None
     return step, word, f"After {detail}." if detail and outcome in (*COMPLETED, "stay") else detail

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from orchestrator.cli.text import safe
 from orchestrator.graph import span
+from orchestrator_stores.records import RunRow
 
 _NOTABLE = re.compile(r"(`[^`]{1,200}`|(?:(?<=[Rr]un )|(?<=Child )|(?<=parent ))[0-9a-f]{8}-[0-9a-f-]{27})")
 _TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)(:?)|[\w.+-]+')
@@ -23,8 +24,15 @@ def shown(value: Any) -> Any:
     return value if isinstance(value, Markup) else safe(value)
 
 
-def counted(value: int, noun: str) -> str:
-    return f"{value:,} {noun}{'' if value == 1 else 's'}"
+def counted(value: int, noun: str, plural: str | None = None) -> str:
+    if value == 1:
+        return f"1 {noun}"
+    return f"{value:,} {plural or noun + 's'}"
+
+
+def named(run: RunRow) -> str:
+    """A run as the lists show it."""
+    return f"{run.flow} …{run.id[-8:]}"
 
 
 def relative(moment: datetime, now: datetime) -> Markup:
@@ -54,13 +62,24 @@ def linked(text: str, runs_url: str) -> Markup:
     return Markup().join(parts)
 
 
-def coloured(value: Any, longest: int = 50_000) -> Markup:
-    """Indented JSON with its keys, texts and numbers marked. A long one is cut off."""
+def coloured(value: Any, address: str, longest: int = 50_000) -> Markup:
+    """Indented JSON with its keys, texts and numbers marked. A long one is cut off, and links to `address`."""
     whole = safe(json.dumps(value, indent=2, ensure_ascii=False))
     text, parts, done = whole[:longest], [], 0
     for token in _TOKEN.finditer(text):
         kind = "key" if token[2] else "text" if token[1] else "atom"
         parts += [text[done : token.start()], Markup('<span class="{}">{}</span>').format(kind, token[0])]
         done = token.end()
-    rest = len(whole) - len(text)
-    return Markup().join([*parts, text[done:], f"\n… and {rest:,} more characters" if rest else ""])
+    return Markup().join([*parts, text[done:], _link_to_the_rest(whole, longest, address)])
+
+
+def shortened(text: str, address: str, longest: int) -> Markup:
+    """Text as it was written. A long one is cut off, and links to `address`."""
+    whole = safe(text)
+    return Markup().join([whole[:longest], _link_to_the_rest(whole, longest, address)])
+
+
+def _link_to_the_rest(whole: str, longest: int, address: str) -> Markup:
+    if len(whole) <= longest:
+        return Markup()
+    return Markup('\n… and {:,} more characters. <a href="{}">Show all</a>').format(len(whole) - longest, address)

@@ -1,0 +1,74 @@
+"""A page of a run's children, each with the item that it was spawned for."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+from orchestrator import reading
+from orchestrator.children import TASK_FLOW
+from orchestrator.definition import Definition
+from orchestrator.errors import InvalidInput
+from orchestrator.options import one_of
+from orchestrator.pipelines import naming
+from orchestrator.pipelines.model import Each
+from orchestrator.snapshots import Run
+from orchestrator.web.console import listing
+from orchestrator.web.console.call import Call, whole_number
+from orchestrator_stores import browsing
+from orchestrator_stores.records import RunRow, Status
+
+PAGE = 25
+_LARGEST_STATE = 65_536  # the page is read again every few seconds
+
+
+class ChildPage(NamedTuple):
+    """Children of the spawn at `visit`. `items` has, by id, a child's number and what it was given."""
+
+    visit: int
+    counts: dict[str, int]
+    status: str | None
+    start: int
+    runs: list[Run]
+    items: dict[str, tuple[int | None, str]]
+
+
+def page_of(call: Call, run: RunRow, plan: Definition | None) -> ChildPage | None:
+    latest = run.brood["visit"] if run.brood and run.brood["parent"] == run.id else None
+    visit = whole_number(call.query, "spawn") or latest
+    if visit is None:
+        return None
+    status, start = call.query.get("children") or None, whole_number(call.query, "child") or 0
+    if status:
+        one_of(status, list(map(str, Status)), "children", InvalidInput)
+    with call.engine.database.connect() as connection:
+        rows = browsing.children(connection, run.id, visit, status, min(start, 2**31 - 1), PAGE)
+        counts = browsing.child_counts(connection, run.id, visit)
+        small = browsing.read_small_runs(connection, [row.id for row in rows], _LARGEST_STATE)
+    given = {child.id: _given(child.masked(), plan) for child in reading.snapshots(call.engine, small)}
+    items = {row.id: (row.child_no, given.get(row.id, "")) for row in rows}
+    return ChildPage(visit, counts, status, start, listing.presentable(call.engine, rows), items)
+
+
+def _given(child: Run, parent_plan: Definition | None) -> str:
+    """A loop's item, a task's arguments, a job's inputs or a flow's fields."""
+    state = child.state
+    if child.flow == TASK_FLOW or ("arguments" in state and naming.is_branch(child.flow)):
+        return f"{state.get('task')} {state.get('arguments')}"
+    if naming.is_branch(child.flow):
+        inputs, name = state.get("inputs", {}), _item_name(child.flow, parent_plan)
+        return _compact(inputs[name]) if name in inputs else ""
+    fields = state.get("inputs", {}) if naming.is_job(child.flow) else state
+    return ", ".join(f"{name}={_compact(value)}" for name, value in fields.items() if value is not None)
+
+
+def _item_name(branch: str, parent_plan: Definition | None) -> str | None:
+    """The variable that holds a branch's item, if the branch is one of a loop."""
+    for place in parent_plan.source.places.values() if parent_plan else ():
+        if isinstance(place.task, Each) and any(track.flow == branch for track in place.tracks):
+            return place.task.item_var
+    return None
+
+
+def _compact(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

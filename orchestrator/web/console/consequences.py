@@ -1,0 +1,197 @@
+"""All that an action will bring about, in sentences for its confirmation."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from orchestrator.definition import Definition
+from orchestrator.engine import Engine
+from orchestrator.graph import title_of
+from orchestrator.machine import position
+from orchestrator.pipelines import naming
+from orchestrator.web.console.call import Call
+from orchestrator.web.console.wording import counted, named
+from orchestrator_stores import browsing
+from orchestrator_stores.records import Phase, RunRow, Status
+
+_ALWAYS = {
+    "pause": "A paused run waits until it is resumed. An attempt that is running ends first, and no deadline moves.",
+    "resume": "A resumed run goes on with a fresh retry budget.",
+    "skip": "A run goes on at once without what is skipped, so later steps lack whatever it would have done.",
+    "cancel": "A cancelled run runs no more steps, only its hooks and compensations. This cannot be undone.",
+    "restart": "A new run begins from the last state. The old one stays as it ended.",
+}
+_HOOK_NAMES = {Phase.EXIT: "on_exit", Phase.RESET: "on_reset", Phase.REMIND: "reminder", Phase.UNDO: "undoing"}
+_NAMED_PARENTS = 5
+
+
+def of_one(call: Call, action: str, run: RunRow) -> list[str]:
+    plan = call.engine.registry.find(run)
+    sentences = [_ALWAYS[action]]
+    if action == "pause":
+        sentences += _pausing(run)
+    elif action == "resume":
+        sentences += _resuming(run, plan)
+    elif action == "skip":
+        sentences += _skipping(run, plan)
+    elif action == "cancel":
+        sentences += [*_cancelling(run, plan), *_failing_parents(call.engine, [run])]
+    else:
+        sentences += [*_restarting(run), *_old_versions(call, [run])]
+    return sentences
+
+
+def of_many(call: Call, action: str, runs: Sequence[RunRow]) -> list[str]:
+    registry, sentences = call.engine.registry, [_ALWAYS[action]]
+    children = sum(map(position.live_children, runs))
+    if children and action in ("skip", "cancel"):
+        sentences.append(f"This cancels their {_live_children(children)}, and any children of those.")
+    if children and action == "pause":
+        sentences.append(f"Their {_live_children(children)} will go on.")
+    if action in ("resume", "skip") and (held := sum(map(is_paused_on_purpose, runs))):
+        sentences.append(f"This releases {counted(held, 'run')} paused on purpose, and not by an error.")
+    if action == "resume" and (once := sum(_repeats_an_effect(run, registry.find(run)) for run in runs)):
+        sentences.append(f"In {counted(once, 'run')}, a step that must not run twice runs again. Check those first.")
+    if action == "skip":
+        for hook, size in Counter(_HOOK_NAMES[run.phase] for run in runs if run.phase in _HOOK_NAMES).items():
+            sentences.append(f"In {counted(size, 'run')}, what is skipped is the step's {hook}.")
+    if action == "cancel":
+        if undone := sum(bool(run.compensable) for run in runs):
+            sentences.append(f"In {counted(undone, 'run')}, the steps that have a compensation are undone.")
+        sentences += _failing_parents(call.engine, runs)
+    if action == "restart":
+        sentences += _old_versions(call, runs)
+    return sentences
+
+
+def skipped_part(run: RunRow, plan: Definition | None) -> str:
+    """What a skip would pass over: the step, or one of its hooks."""
+    step = title_of(plan, run.step)
+    return f"the {_HOOK_NAMES[run.phase]} of {step}" if run.phase in _HOOK_NAMES else step
+
+
+def is_paused_on_purpose(run: RunRow) -> bool:
+    return run.status is Status.PAUSED and run.error_type is None
+
+
+def _live_children(number: int) -> str:
+    return counted(number, "live child", "live children")
+
+
+def _repeats_an_effect(run: RunRow, plan: Definition | None) -> bool:
+    spec = plan.find(run.step) if plan else None
+    in_its_code = run.phase in (Phase.ENTER, Phase.TICK, Phase.REMIND)
+    return spec is not None and spec.at_most_once and in_its_code and run.paused_from == "attempt"
+
+
+def _pausing(run: RunRow) -> Iterator[str]:
+    if children := position.live_children(run):
+        yield f"Its {_live_children(children)} will go on."
+    if run.parent_id:
+        yield "Its parent waits for it meanwhile."
+
+
+def _resuming(run: RunRow, plan: Definition | None) -> Iterator[str]:
+    if _repeats_an_effect(run, plan):
+        yield f"{title_of(plan, run.step)} runs again, and must not run twice. If its effect happened, skip it instead."
+    elif is_paused_on_purpose(run):
+        yield "It was paused on purpose, and not by an error."
+    if children := position.live_children(run):
+        yield f"Going on at a step that you choose cancels its {_live_children(children)}."
+
+
+def _skipping(run: RunRow, plan: Definition | None) -> Iterator[str]:
+    spec = plan.find(run.step) if plan else None
+    children = position.live_children(run)
+    if children and run.phase is not Phase.REMIND:
+        yield f"This cancels its {_live_children(children)}, and any children of those."
+    if run.phase is Phase.UNDO:
+        yield f"What {title_of(plan, run.step)} did stays done. The other compensations still run."
+    elif run.phase is Phase.REMIND:
+        yield "Only the reminder is skipped, and the wait goes on."
+    elif run.phase not in _HOOK_NAMES and spec:
+        if position.has_mail(run):
+            yield "A signal has come for this step, and the step will not read it."
+        if spec.next:
+            yield f"The next step is {title_of(plan, spec.next)}."
+        else:
+            yield "This is the last step, so the run ends."
+
+
+def _cancelling(run: RunRow, plan: Definition | None) -> Iterator[str]:
+    if position.doomed(run):
+        yield "It is ending already. Force ends it now, and what it has not yet undone stays done."
+    elif run.compensable:
+        steps = ", ".join(title_of(plan, step) for step in reversed(run.compensable))
+        yield f"These steps are undone, if they have run: {steps}."
+    if children := position.live_children(run):
+        yield f"This cancels its {_live_children(children)}, and any children of those."
+    if run.status in (Status.READY, Status.RUNNING):
+        yield "It may move on meanwhile. It is cancelled wherever it is by then, with any children that it has."
+    if run.successors:
+        yield "The run that is waiting to replace it then begins."
+
+
+def _failing_parents(engine: Engine, cancelled: Sequence[RunRow]) -> list[str]:
+    """A parent fails with its child, unless it collects errors, and so does the parent's parent."""
+    sentences, ending, generation = [], {run.id for run in cancelled}, list(cancelled)
+    while generation:
+        spawns = Counter((run.parent_id, run.parent_visit) for run in generation if run.parent_id)
+        with engine.database.connect() as connection:
+            parents = browsing.read_runs(connection, list({parent_id for parent_id, _ in spawns} - ending))
+        generation = []
+        for parent in parents:
+            lost = spawns[parent.id, parent.visit]
+            if not lost or not parent.brood or parent.status.ended or parent.then:
+                continue
+            if parent.brood["on_error"] != "fail":
+                sentences.append(f"The parent {named(parent)} goes on, with {counted(lost, 'failed result')}.")
+                continue
+            sentence = f"The parent {named(parent)} fails"
+            if (others := position.live_children(parent) - lost) > 0:
+                sentence += f", and cancels its {counted(others, 'other live child', 'other live children')}"
+            sentences.append(sentence + (". Its steps are undone." if parent.compensable else "."))
+            ending.add(parent.id)
+            generation.append(parent)
+    if len(sentences) > _NAMED_PARENTS:
+        more = len(sentences) - _NAMED_PARENTS
+        failing = len(ending) - len(cancelled)
+        return [*sentences[:_NAMED_PARENTS], f"It reaches {counted(more, 'more parent')}. In all, {failing:,} fail."]
+    return sentences
+
+
+def _restarting(run: RunRow) -> Iterator[str]:
+    if run.compensated:
+        yield "Its steps were undone, so say where to begin."
+    elif position.spawned_here(run):
+        yield "Begun where it stopped, it keeps the children that finished, and the others go on."
+    if run.parent_id:
+        yield "The new run has no parent. The old parent has gone on without it, and never gets its result."
+
+
+def _old_versions(call: Call, runs: Sequence[RunRow]) -> Iterator[str]:
+    """A restarted job keeps its version of the pipeline."""
+    jobs = Counter((naming.id_in(run.flow), run.version) for run in runs if naming.is_job(run.flow))
+    for (pipeline, version), size in sorted(jobs.items()):
+        if obstacle := call.flows.pipelines.why_not_start(pipeline):
+            yield f"{counted(size, 'job')} will be refused. {obstacle}"
+        elif version != (latest := call.flows.pipelines.get(pipeline).version):
+            yield f"{counted(size, 'job')} will run version {version} of {pipeline} again. The latest is {latest}."
+
+
+def restarted_instead(engine: Engine, run: RunRow) -> RunRow | None:
+    """The highest ancestor that stopped at, or still waits at, the spawn that this run comes from."""
+    ancestor = None
+    while run.parent_id:
+        with engine.database.connect() as connection:
+            parent = next(iter(browsing.read_runs(connection, [run.parent_id])), None)
+        if parent is None or parent.status is Status.FINISHED:
+            break
+        stopped_at = parent.ending["place"][1] if parent.ending else parent.visit
+        if stopped_at != run.parent_visit:
+            break
+        ancestor = run = parent
+        if not parent.status.ended:
+            break
+    return ancestor
