@@ -29,6 +29,9 @@ def calm_moves(world):
         elif post_due := world.tables.post_due():
             world.pass_time(max((post_due - world.now).total_seconds(), 0))
             moves.sweep(world)
+        elif not live and (parent := _ended_at_a_spawn(world)):
+            world.restarted = True
+            moves.restart(world, parent)
         elif not live:
             promises.check_end(world)
             return
@@ -37,6 +40,14 @@ def calm_moves(world):
             _wait_or_help(world, live)
         yield
     world.violate("liveness", f"Runs are still live after {_MOST_MOVES} moves without a fault")
+
+
+def _ended_at_a_spawn(world):
+    """A run to restart, once in a schedule: it did not finish, though a child of its last visit did."""
+    rows = world.audit.rows
+    parents = [(rows[row.parent_id], row) for row in rows.values() if row.parent_id and row.status == "finished"]
+    found = [parent for parent, child in parents if parent.status != "finished" and parent.visit == child.parent_visit]
+    return found[0] if found and not world.restarted else None
 
 
 def _wait_or_help(world, live):

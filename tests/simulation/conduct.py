@@ -53,6 +53,8 @@ class Conduct:
             return world.dice.weighted(_TROUBLE if ctx.step == "finalize" else _MISCONDUCT.get(hook, _TROUBLE))
         if hook in ("guard", "on_resume", "cancel_if"):
             return "pass"
+        if hook == "body" and ctx.step != "finalize" and self._has_finished_sibling(ctx) and world.dice.chance(30):
+            return "fail"  # which gives a restart of its parent something to keep
         if hook != "body" or not world.stormy:
             return "done"
         spawns = ctx.step != "finalize" and self._lesser_flows(ctx) and len(world.audit.rows) < _MOST_RUNS
@@ -85,6 +87,10 @@ class Conduct:
                 children = [dice.pick(self._lesser_flows(ctx))(tenant=dice.below(2)) for _ in range(call.children)]
                 return ctx.spawn(children, limit=call.limit, on_error=dice.pick(("fail", "collect")))
         return getattr(ctx, action)()
+
+    def _has_finished_sibling(self, ctx):
+        parent_id = self._world.audit.rows[ctx.run_id].parent_id
+        return parent_id and any(row.status == "finished" for row in self._world.audit.children(parent_id))
 
     def _lesser_flows(self, ctx):
         return self._world.classes[list(self._world.plans).index(ctx.flow) + 1 :]

@@ -14,7 +14,6 @@ def make_move(world):
     due = any(envelope.due_at <= world.now for envelope in world.queue)
     awake = [process for process in world.processes.suspended if process.worker not in world.frozen]
     listening = any(row.listening for row in rows)
-    failed_parent = any(row.status == "failed" and world.audit.children(row.id) for row in rows)
     weights = {
         take_message: 50 * due,
         go_on: 40 * bool(awake),
@@ -24,7 +23,7 @@ def make_move(world):
         signal: 20 if listening else 4,
         publish: 15 if any(row.subscribed for row in rows) else 3,
         upset_broker: mix.bad_broker // 2 * bool(world.queue),
-        operate: mix.operators + 15 * failed_parent + 25 * any(row.status == "paused" for row in rows),
+        operate: mix.operators + 25 * any(row.status == "paused" for row in rows),
         freeze: mix.freezes * any(process.worker for process in awake) * (len(world.frozen) < len(WORKERS) - 1),
         thaw: 10 * bool(world.frozen),
     }
@@ -205,13 +204,20 @@ def publish(world, name=None, tenant=None):
     _as_a_caller(world, "publish", act, not dedupe and dice.chance(40))
 
 
+def restart(world, row):
+    def operator():
+        world.tell("operator", "restart", row.id)
+        with contextlib.suppress(InvalidTransition, DuplicateRun):
+            world.flows.restart(row.id)
+
+    world.call("operator", operator)
+
+
 def operate(world):
     dice, rows = world.dice, list(world.audit.rows.values())
     paused = [row for row in rows if row.status == "paused"]
     row = dice.pick(paused if paused and dice.chance(70) else rows)
     if row.status in ENDED:
-        if not world.dice.chance(40):
-            row = next((each for each in rows if each.status in ENDED and world.audit.children(each.id)), row)
         weights = {"restart": 4 * (len(rows) < 8), "cancel": 1, "resume": 1}
     elif row.status == "paused":
         weights = {"resume": 8, "goto": 2, "skip": 3, "cancel": 2, "force": 1}

@@ -120,7 +120,7 @@ class World(Observer, contextlib.ExitStack):
         self.dice, self.mix, self.now = dice, CALM, EPOCH
         self.numbers = itertools.count(1)
         self.queue, self.frozen, self.trace = [], set(), []
-        self.violation, self.starts = None, 0
+        self.violation, self.starts, self.restarted = None, 0, False
         self.tables.empty([*schema.metadata.tables, ledger.name])
         self.audit = Audit(self)
         classes = flow_classes(shapes, self.conduct)
