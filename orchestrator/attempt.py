@@ -21,9 +21,11 @@ from orchestrator.machine import position
 from orchestrator.options import Event, Limit
 from orchestrator.restarts import Spawn
 from orchestrator.results import Received, StepResult
+from orchestrator.rollbacks import rolled_back
 from orchestrator_stores import events, inbox, limits
 from orchestrator_stores.columns import NAME_LENGTH, digest
-from orchestrator_stores.outages import cause_of, is_disk_full, is_outage, refuses_writes
+from orchestrator_stores.isolation import find_conflict
+from orchestrator_stores.outages import is_outage
 from orchestrator_stores.records import Letter, Phase, RunRow
 from orchestrator_stores.sessions import StepTransaction
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded, ends_task
@@ -103,6 +105,9 @@ class Attempt:
     def _load_and_run(self) -> on.Report:
         self.ctx._hook = "load"
         self.state = self.secrets.state = self.plan.codec.load(self.run.state or "", self.run.version)
+        self.ctx._hook = "prepare_session"
+        self.engine.patiently(lambda: self.engine.host.begin_attempt(self.ctx, self.transaction))
+        self.ctx._hook = "load"
         return self._due_code()
 
     def _afresh(self) -> on.Report:
@@ -161,7 +166,7 @@ class Attempt:
         run, plan, engine = self.run, self.plan, self.engine
         if run.hero_model and plan.needs_hero:
             self.ctx._hook = "hero"
-            if not engine.patiently(lambda: engine.host.hero_exists(engine.database, run)):
+            if not engine.patiently(lambda: engine.host.hero_exists(engine.database, run, self.transaction)):
                 reason = f"Its hero, {run.hero_type} {run.hero_id}, has been deleted."
                 return on.Returned(StepResult("cancel", reason=reason), "hero")
         if plan.cancel_if and (verdict := self._invoke("cancel_if", plan.cancel_if)):
@@ -261,8 +266,8 @@ class Attempt:
     def _admit(self, limit: Limit) -> on.Report | None:
         self.ctx._hook = "limit"
         bucket = limits.Bucket(digest(limit.name, self._key(limit)), limit.concurrency, limit.starts, limit.period)
-        # A guard that wrote holds SQLite's one lock, which the admission needs. It is undone, and run again after.
-        if undone := self.transaction.locks_sqlite:
+        # The admission writes the run's row. A guard's transaction that forbids that is undone, and run again after.
+        if undone := self.transaction.blocks_run_writes:
             self.transaction._release()
         admission = self.engine.patiently(lambda: limits.admit(self.engine.database, self.run, bucket))
         if admission is None:  # taken over: the checkpoint will be refused too
@@ -351,12 +356,11 @@ class Attempt:
             cause = error.__cause__ if isinstance(error, StepTimeout) else error
             error = self._timeout().with_traceback(error.__traceback__)
             error.__cause__ = None if isinstance(cause, SoftTimeLimitExceeded) else cause
-        elif self.transaction.broken or (self.transaction.connection is not None and is_outage(error)):
+        elif self.transaction.connection is not None and (
+            find_conflict(error) or is_outage(error) or self.transaction.broken
+        ):
             self.error = error
-            why = f"the database went away during its transaction ({names.storable(cause_of(error), 500)})"
-            if refuses_writes(error):
-                why = f"the database refused its writes ({names.storable(cause_of(error), 500)})"
-            return on.Lost("crashed", why, disk_full=is_disk_full(error))
+            return rolled_back(error, hook)
         self.error, fault = error, fault_of(error)
         if isinstance(error, StepMisuse | StateError) or (hook == "load" and not isinstance(error, StepTimeout)):
             cause_text = (

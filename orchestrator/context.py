@@ -22,6 +22,7 @@ from orchestrator.definition import Definition
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine import Engine
 from orchestrator.errors import DatabaseUnavailable, StepMisuse, nearest
+from orchestrator.event_loop import off_loop
 from orchestrator.hiding import Secrets
 from orchestrator.machine import position
 from orchestrator.options import one_of, whole
@@ -152,9 +153,10 @@ class StepContext:
         self._progress = (done, total)
         database = self._engine.database
         # SQLite has one writer, and the step's own session may be it.
-        if not (database.is_sqlite and self._transaction.used) and self._may_poll("progress"):
+        blocked = self._transaction.blocks_run_writes or (database.is_sqlite and self._transaction.used)
+        if not blocked and self._may_poll("progress"):
             with contextlib.suppress(DatabaseUnavailable):
-                checkpoints.report_progress(database, self._run, done, total)
+                off_loop(lambda: checkpoints.report_progress(database, self._run, done, total))
 
     def record(self, output: Any) -> None:
         """Keep a value in this attempt's history entry, as its `output`."""

@@ -17,8 +17,9 @@ from orchestrator.machine import happenings as on
 from orchestrator.machine import position
 from orchestrator.machine.decide import COMPLETED, decide, keep_running
 from orchestrator.registry import lacks
+from orchestrator.rollbacks import rolled_back
 from orchestrator.seeding import arrival_of
-from orchestrator_stores import checkpoints, due, queries
+from orchestrator_stores import checkpoints, due, queries, schema_maps
 from orchestrator_stores.outages import cause_of, is_disk_full, refuses_writes
 from orchestrator_stores.records import Phase, RunRow, Status, Transition
 from orchestrator_stores.rows import copy_run
@@ -114,7 +115,7 @@ class _Execution:
         if run.phase is Phase.SUCCEED:
             while True:
                 with self.database.connect() as connection:
-                    rivals = [other.id for other in checkpoints.rivals(connection, run.wanted_key or "")]
+                    rivals = [other.id for other in schema_maps.rivals_of(connection, run)]
                 rivals = [rival for rival in rivals if rival != run.id]
                 if rivals or checkpoints.take_key(self.database, run):
                     run.unique_key = run.unique_key if rivals else run.wanted_key
@@ -157,8 +158,7 @@ class _Execution:
                     # The step's writes died with the connection, so its checkpoint must never land alone.
                     transaction.close()
                     transaction, work = None, None
-                    why = f"its transaction did not commit: {fault_of(error)}"
-                    report = on.Lost("crashed", why, disk_full=is_disk_full(error))
+                    report = rolled_back(error, getattr(report, "hook", "open"))
                 elif refuses_writes(error):
                     self._explain_wait(run, error, first=failures == 1)
                 elif work and (refusals := refusals + 1 if self._takes_other_writes(run) else 0) == _REFUSALS:
@@ -220,7 +220,7 @@ class _Execution:
         if transaction is None or transaction.connection is None:
             return checkpoints.commit(self.database, transition)
         with self.database.reporting_outages():
-            if not checkpoints.write(transaction.connection, transition):
+            if not transaction.write(transition):
                 return False
             transaction.commit()
         return True

@@ -133,6 +133,18 @@ class Orchestrator:
         self.engine.observers.append(Listening(listener))
         return listener
 
+    def prepare_session(self, hook: Function) -> Function:
+        """Call `hook(session, ctx)` before a step's session is used, and before the check for a deleted hero.
+
+        Under Django, `session` is the alias's connection.
+
+        >>> @flows.prepare_session
+        ... def choose_tenant(session, ctx):
+        ...     session.execute(text("SELECT set_config('app.tenant', :tenant, true)"), dict(ctx.context))
+        """
+        self.engine.host.set_session_hook(hook)
+        return hook
+
     # Pipelines. Their code is imported only once an application, or a saved pipeline, calls for it.
 
     @cached_property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from sqlalchemy import orm
 from orchestrator import names
 from orchestrator.coroutines import run_to_end
 from orchestrator.definition import StepSpec
-from orchestrator.errors import InvalidInput, StepMisuse
-from orchestrator_stores import callers, heroes
+from orchestrator.errors import DefinitionError, InvalidInput, StepMisuse
+from orchestrator.event_loop import off_loop
+from orchestrator_stores import callers, heroes, schema_maps, sqlalchemy_internals
 from orchestrator_stores.connections import Target
 from orchestrator_stores.database import Database
 from orchestrator_stores.records import RunRow
@@ -46,9 +48,15 @@ class Joined:
 
 class Host:
     pytest_fixtures: tuple[str, ...] = ()  # what `flow_harness` needs set up first
+    session_hook_may_yield = False
 
     def __init__(self, target: Target | None) -> None:
         self._target = target
+        self.session_hook: Callable[[Any, Any], Any] | None = None
+
+    def missing_internals(self) -> list[str]:
+        """The private attributes of other libraries that this host needs and their installed versions lack."""
+        return sqlalchemy_internals.missing()
 
     def database(self, **options: Any) -> Database:
         assert self._target is not None
@@ -88,12 +96,31 @@ class Host:
             if isinstance(session, orm.Session) and not StepTransaction.owns(session):
                 callers.warn_if_abandoned(session, connection)
 
-        with callers.joining(database, connection):
+        with callers.joining(database, connection, any_search_path=self.session_hook is not None):
             yield Joined(connection, after_commit)
 
     def pending(self, database: Database) -> list[Callable[[], None]]:
         """What waits for the commit of a transaction that calls join without being given a session."""
         return []
+
+    def schema_map(self, session: Any, hero: Any = None) -> str | None:
+        """The schema map of this session and hero, as a run stores it. None if neither of them tells."""
+        default = schema_maps.of_bind(self._target)
+        found = set()
+        state = _state(hero)
+        if state is not None and state.session is not None:
+            found.add(schema_maps.encode(_map_of_session(state.session, hero), default))
+        elif state is not None and schema_maps.of_detached(state):
+            found.add(schema_maps.encode(schema_maps.of_detached(state), default))
+        if session is not None:
+            session = session() if isinstance(session, orm.scoped_session) else session
+            found.add(schema_maps.encode(schema_maps.of_bind(_connection_of(session, hero)), default))
+        if len(found) > 1:
+            raise InvalidInput(
+                f"The hero and session= have different schema_translate_maps, {' and '.join(sorted(found))}, and a "
+                "run keeps one. Load the hero in that session."
+            )
+        return found.pop() if found else None
 
     async def call_async(self, call: Callable[[Any], T], session: Any, hero: Any = None) -> T:
         """Make a blocking call, which takes a session, without blocking the event loop."""
@@ -106,8 +133,11 @@ class Host:
         if _comes_from(session, _ASYNC) and hasattr(session, "run_sync"):
             result: T = await session.run_sync(call)
             return result
-        # A blocking session belongs to this thread.
-        return await asyncio.to_thread(call, None) if session is None else call(session)
+        if session is None:
+            return await asyncio.to_thread(call, None)
+        if isinstance(session, orm.Session) and StepTransaction.owns(session):
+            return off_loop(lambda: call(session))
+        return call(session)  # a blocking session belongs to this thread
 
     # Heroes.
 
@@ -148,8 +178,8 @@ class Host:
             )
         return _hero(state.mapper, state.identity)
 
-    def hero_exists(self, database: Database, run: RunRow) -> bool:
-        return heroes.exists(database, run)
+    def hero_exists(self, database: Database, run: RunRow, transaction: StepTransaction) -> bool:
+        return heroes.exists(database, run, transaction)
 
     def load_hero(self, run: RunRow, transaction: StepTransaction) -> Any:
         mapper, identity = heroes.locate(run)
@@ -164,7 +194,23 @@ class Host:
                 "commit, raise to roll back, and wrap what may fail in `with ctx.session.begin_nested():`."
             )
 
-        return StepTransaction(database, run, refuse)
+        return StepTransaction(database, run, refuse, off_loop)
+
+    def set_session_hook(self, hook: Callable[[Any, Any], Any]) -> None:
+        """Check and keep the application's `prepare_session` hook."""
+        if not callable(hook) or inspect.iscoroutinefunction(hook) or inspect.isasyncgenfunction(hook):
+            raise DefinitionError("prepare_session takes a plain function of (session, ctx). It cannot be async.")
+        if inspect.isgeneratorfunction(hook) and not self.session_hook_may_yield:
+            raise DefinitionError("Only under Django may a prepare_session hook yield. Remove the `yield`.")
+        if self.session_hook not in (None, hook):
+            raise DefinitionError("This Orchestrator already has a prepare_session hook. Make one call the other.")
+        self.session_hook = hook
+
+    def begin_attempt(self, ctx: Any, transaction: StepTransaction) -> None:
+        """Called before any of the flow's code, and before the check for a deleted hero."""
+        hook = self.session_hook
+        if hook is not None:
+            transaction.set_up = lambda session: hook(session, ctx)
 
     def run_async(self, ctx: Any, awaitable: Awaitable[Any], timeout: float | None) -> Any:
         """Run an `async def` step or hook to its end."""
@@ -215,6 +261,12 @@ def _connection_of(session: Any, hero: Any) -> sa.Connection:
         raise InvalidInput(f"session must be a Session, AsyncSession or Connection, not {type(session).__name__}.")
     _refuse_async(session, hero)
     return session if isinstance(session, sa.Connection) else session.connection(bind_arguments=_bind_arguments(hero))
+
+
+def _map_of_session(session: orm.Session, hero: Any) -> schema_maps.SchemaMap | None:
+    if session.in_transaction() and (callers.may_await() or not _is_async(session, hero)):
+        return schema_maps.of_bind(session.connection(bind_arguments=_bind_arguments(hero)))
+    return schema_maps.last_used_by(session)
 
 
 def _can_be_found_again(state: orm.InstanceState[Any], identity: tuple[Any, ...]) -> bool:

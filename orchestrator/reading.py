@@ -114,6 +114,7 @@ def to_filter(engine: Engine, given: Filters) -> queries.Filter:
         parent_id=None if given.get("parent") is None else run_id_of(given["parent"]),
         statuses=statuses,
         since=since,
+        tenant=engine.host.schema_map(None, given.get("hero")),
     )
 
 

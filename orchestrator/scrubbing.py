@@ -55,7 +55,7 @@ def _scrubbed(attempt: Attempt, report: on.Report) -> on.Report:
         output = redaction.mask(json.loads(attempt.work.output), names, hidden)
         attempt.work = replace(attempt.work, output=json.dumps(output))
     match report:
-        case on.Raised():
+        case on.Raised() | on.RolledBack():
             return replace(report, fault=clean(report.fault))
         case on.Halted():
             return replace(report, fault=clean(report.fault), reason=redaction.scrub(report.reason, hidden))

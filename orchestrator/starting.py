@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,7 +22,7 @@ from orchestrator.seeding import new_run
 from orchestrator.snapshots import snapshot
 from orchestrator.state import FlowCodec
 from orchestrator.writing import Writing, step_of, viewing, writing
-from orchestrator_stores import checkpoints, inbox, lineage, starts
+from orchestrator_stores import checkpoints, inbox, lineage, schema_maps, starts
 from orchestrator_stores.columns import digest
 from orchestrator_stores.records import RunRow
 
@@ -68,6 +69,14 @@ def _placed(engine: Engine, seed: Seed, where: Placement) -> tuple[Seed, str | N
     return seed, engine.bounds.encode(dict(where.context), "The context")
 
 
+def _schema_map(engine: Engine, session: Any, hero: Any = None) -> str | None:
+    """That of the caller's session or hero, or else that of the step that is calling."""
+    if found := engine.host.schema_map(session, hero):
+        return found
+    step = step_of(engine)
+    return step._run.schema_map if step else schema_maps.NO_MAP
+
+
 def start(
     engine: Engine,
     seed: Seed,
@@ -85,12 +94,14 @@ def start(
     if hero is not None:
         found = engine.host.identify(hero)
         fields |= {"hero_type": found.type, "hero_id": found.id, "hero_model": found.model}
+    fields["schema_map"] = _schema_map(engine, session, hero)
     policy = on_duplicate if exclusive else "allow"
     dedupe = None if dedupe is None else names.key(dedupe, "dedupe")
     with writing(engine, session, hero, one_statement=policy != "replace" and dedupe is None) as unit:
         if dedupe is None:
             return _insert(engine, unit, seed, fields, policy)
-        return _insert_once(engine, unit, seed, fields, policy, digest(seed.definition.name, dedupe))
+        token = digest(seed.definition.name, dedupe, *schema_maps.scope(fields["schema_map"]))
+        return _insert_once(engine, unit, seed, fields, policy, token)
 
 
 def _insert_once(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], policy: str, token: str) -> RunRow:
@@ -124,15 +135,17 @@ def _insert(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], p
         checkpoints.insert(unit.connection, [run])
         _announce_later(engine, unit, [run])
         return run
-    identity = digest(seed.definition.name, fields.get("hero_type"), fields.get("hero_id"), fields["run_key"])
+    parts = (seed.definition.name, fields.get("hero_type"), fields.get("hero_id"), fields["run_key"])
+    identity = schema_maps.unique_key(*parts, fields.get("schema_map"))
+    find_rivals = partial(schema_maps.rivals, key=identity, key_without_map=schema_maps.unique_key(*parts, None))
     # The index decides. Looking first finds a waiting replacement, and spares MySQL's lock on a duplicate.
-    rivals = unit.committed(lambda connection: checkpoints.rivals(connection, identity))
+    rivals = unit.committed(find_rivals)
     while not rivals:
         run = _new_run(engine, seed, now, unique_key=identity, exclusive=True, **fields)
         if checkpoints.insert_unique(unit.connection, run):
             _announce_later(engine, unit, [run])
             return run
-        rivals = unit.latest(lambda connection: checkpoints.rivals(connection, identity))
+        rivals = unit.latest(find_rivals)
     if policy == "ignore":
         return rivals[-1]
     if policy == "reject":
@@ -180,9 +193,10 @@ def start_many(engine: Engine, flows: Iterable[Any], where: Placement, session: 
     if isinstance(flows, Flow | str):
         raise InvalidInput("start_many takes a list of flow instances. For one, use start.")
     placed = [_placed(engine, seed_for(engine, flow), where) for flow in flows]
+    schema_map = _schema_map(engine, session)
     with writing(engine, session) as unit:
         now = engine.database.now()
-        runs = [new_run(engine, seed, now, context=context) for seed, context in placed]
+        runs = [new_run(engine, seed, now, context=context, schema_map=schema_map) for seed, context in placed]
         _keep_hidden(engine, runs)
         checkpoints.insert(unit.connection, runs)
         _announce_later(engine, unit, runs)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, assert_never
 
 from orchestrator.definition import Definition, StepSpec
 from orchestrator.machine import happenings as on
-from orchestrator.machine import outside, position
+from orchestrator.machine import outside, position, rollbacks
 from orchestrator.machine.draft import NEXT, Draft, Rules, address, ending
 from orchestrator_stores.records import Phase, Post, RunRow, Status, Transition
 
@@ -130,6 +130,9 @@ def _report(draft: Draft, happened: on.Report, work: on.Work | None) -> None:
             _unknown(draft, happened)
         case on.Lost():
             _lost(draft, happened)
+        case on.RolledBack(fault, hook, conflict):
+            _attempt(draft, "conflict" if conflict else "crashed", hook, fault)
+            rollbacks.rerun_or_pause(draft, _spec(draft), happened)
         case _:
             assert_never(happened)
 
@@ -423,16 +426,11 @@ def _lost(draft: Draft, happened: on.Lost) -> None:
     elif hook is None and run.entered_at is None:
         run.maybe_entered = True
     run.task_id = None
-    if not happened.disk_full:
-        run.crashes += 1
+    run.crashes += 1
     # What a timeout leads to depends on the step's Retry, so the next worker decides that, even after a crash.
     if run.lost != "timeout" and (hook != "wait" or happened.outcome == "timeout"):
         run.lost = happened.outcome
-    if happened.disk_full:
-        run.attempt += 1
-        again = draft.now + timedelta(seconds=draft.rules.settings.lease)
-        draft.ready(again, f"The database is full, so {run.step} will run again: {happened.why}. Free some space.")
-    elif run.crashes > draft.rules.settings.max_recoveries and happened.outcome == "crashed":
+    if run.crashes > draft.rules.settings.max_recoveries and happened.outcome == "crashed":
         run.error_type = fault.type
         draft.pause(
             f"{run.step} lost its worker {run.crashes} times in a row, so it may be what kills it. Look for memory "

@@ -138,6 +138,15 @@ class Lost:
 
     outcome: Literal["crashed", "timeout"]
     why: str
+
+
+@dataclass(frozen=True, slots=True)
+class RolledBack:
+    """The database undid the attempt's transaction: for a serialization failure or a deadlock, if `conflict`."""
+
+    fault: Fault
+    hook: str | None
+    conflict: bool
     disk_full: bool = False  # an outage, which is no fault of the step's however often it happens
 
 
@@ -194,6 +203,7 @@ Report = (
     | Contested
     | Unknown
     | Lost
+    | RolledBack
 )
 Action = Pause | Resume | Skip | Cancel
 Outside = Delivered | Wake | Action

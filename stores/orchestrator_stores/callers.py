@@ -17,9 +17,8 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy import orm
-from sqlalchemy.util import concurrency
 
-from orchestrator_stores import migrate
+from orchestrator_stores import migrate, schema_maps, sqlalchemy_internals
 from orchestrator_stores.columns import MYSQL
 from orchestrator_stores.connections import shown
 from orchestrator_stores.database import Database
@@ -31,6 +30,7 @@ log = logging.getLogger("orchestrator")
 
 _PENDING = "orchestrator.after_commit"
 _UNSETTLED = "orchestrator.unsettled"
+# On PostgreSQL and MySQL, the last column tells the schema.
 _IDENTITY = {
     "postgresql": (
         "SELECT current_database(), CAST(extract(epoch FROM pg_postmaster_start_time()) AS text), "
@@ -38,25 +38,30 @@ _IDENTITY = {
     ),
     "sqlite": "SELECT file FROM pragma_database_list WHERE name = 'main'",
     "oracle": "SELECT SYS_CONTEXT('USERENV', 'DB_UNIQUE_NAME') FROM dual",
-    **dict.fromkeys(MYSQL, "SELECT DATABASE(), @@server_id"),
+    **dict.fromkeys(MYSQL, "SELECT @@server_id, DATABASE()"),
 }
 _accepted: weakref.WeakKeyDictionary[Database, weakref.WeakSet[sa.Dialect]] = weakref.WeakKeyDictionary()
 _wrapping = threading.Lock()
 
 
 @contextmanager
-def joining(database: Database, connection: sa.Connection) -> Iterator[None]:
-    """Write to the library's tables on a caller's connection."""
+def joining(database: Database, connection: sa.Connection, *, any_search_path: bool = False) -> Iterator[None]:
+    """Write to the library's tables on a caller's connection.
+
+    `any_search_path` is for an application that chooses its tenant's schema on each connection.
+    """
     if not connection.in_transaction():
         connection.begin()
-    theirs = connection.get_execution_options().get("schema_translate_map")
+    theirs = schema_maps.of_bind(connection)
     # A tenant's map would send the row to a schema in which no worker looks.
-    target = database.target
-    ours = target.get_execution_options().get("schema_translate_map") if isinstance(target, sa.Engine) else None
+    if any_search_path:
+        ours = off_the_loop(lambda: schema_maps.for_library(database, qualified=True))
+    else:
+        ours = schema_maps.for_library(database, qualified=False)
     if ours != theirs:
         connection.execution_options(schema_translate_map=ours)
     try:
-        _accept(database, connection)
+        _accept(database, connection, any_search_path)
         yield
     except sa.exc.StatementError as error:
         error.hide_parameters = True
@@ -66,16 +71,16 @@ def joining(database: Database, connection: sa.Connection) -> Iterator[None]:
             connection.execution_options(schema_translate_map=theirs)
 
 
-def _accept(database: Database, connection: sa.Connection) -> None:
+def _accept(database: Database, connection: sa.Connection, any_search_path: bool) -> None:
     """Make sure that a caller's connection leads to this database, where workers will look for the run."""
 
     def own_identity() -> tuple[Any, ...]:
         with database.reporting_outages(), database.checkout() as own:
-            return _identity(own)
+            return _identity(own, any_search_path)
 
     accepted = _accepted.setdefault(database, weakref.WeakSet())
     if connection.dialect not in accepted:
-        if off_the_loop(own_identity) != _identity(connection):
+        if off_the_loop(own_identity) != _identity(connection, any_search_path):
             raise ConfigurationError(
                 f"The session or hero belongs to {shown(connection.engine.url)}, but flows are stored in {database}. "
                 "Give the Orchestrator, or in tests the Harness, the application's own database and schema."
@@ -91,8 +96,11 @@ def _accept(database: Database, connection: sa.Connection) -> None:
         off_the_loop(database.check_schema)
 
 
-def _identity(connection: sa.Connection) -> tuple[Any, ...]:
-    return tuple(connection.exec_driver_sql(_IDENTITY[connection.dialect.name]).one())
+def _identity(connection: sa.Connection, any_search_path: bool) -> tuple[Any, ...]:
+    identity = tuple(connection.exec_driver_sql(_IDENTITY[connection.dialect.name]).one())
+    if any_search_path and connection.dialect.name in ("postgresql", *MYSQL):
+        return identity[:-1]
+    return identity
 
 
 def _sqlite_has_begun(connection: sa.Connection) -> bool:
@@ -118,7 +126,8 @@ def _has_committed(connection: sa.Connection) -> bool:
     """An autocommit connection may never be told to commit."""
     if connection.dialect.name == "sqlite":
         return not _sqlite_has_begun(connection)
-    return connection._is_autocommit_isolation()
+    raw: Any = connection.connection.dbapi_connection
+    return connection.dialect.detect_autocommit_setting(raw)
 
 
 def _wrap(dialect: Any) -> None:
@@ -167,11 +176,13 @@ def may_await() -> bool:
     """Whether this is blocking code that an AsyncSession or AsyncConnection is running."""
     try:
         asyncio.get_running_loop()
-        return bool(concurrency.in_greenlet())
+        return sqlalchemy_internals.in_async_call()
     except (RuntimeError, ImportError):
         return False
 
 
 def off_the_loop(action: Callable[[], T]) -> T:
     """Make a blocking call. Under an AsyncSession it is awaited in a thread, so the event loop goes on."""
-    return concurrency.await_only(asyncio.to_thread(action)) if may_await() else action()
+    if may_await():
+        return sqlalchemy_internals.wait_in_async_call(asyncio.to_thread(action))
+    return action()

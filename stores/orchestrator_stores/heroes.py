@@ -10,10 +10,11 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 from sqlalchemy import orm
-from sqlalchemy.orm import mapperlib
 
+from orchestrator_stores import lent_engines, schema_maps, sqlalchemy_internals
 from orchestrator_stores.database import Database, is_outage
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.sessions import StepTransaction
 
 _adapter = functools.cache(TypeAdapter)
 
@@ -57,7 +58,7 @@ def _typed(column_type: Any, text: str) -> Any:
 def locate(run: RunRow) -> tuple[orm.Mapper[Any], tuple[Any, ...]]:
     """By table, so that moving or renaming the class strands no run."""
     module, _, table = (run.hero_model or "").partition(":")
-    mappers = [m for registry in mapperlib._all_registries() for m in registry.mappers if m.base_mapper is m]
+    mappers = [mapper for mapper in sqlalchemy_internals.all_mappers() if mapper.base_mapper is mapper]
     found = [mapper for mapper in mappers if _table_name(mapper) == table]
     if not found:
         raise LookupError(f"The run's hero is a row of {table!r}. Import its model in this worker.")
@@ -77,13 +78,27 @@ def lookup(mapper: orm.Mapper[Any], identity: tuple[Any, ...]) -> sa.Select[Any]
     return sa.select(*mapper.primary_key).where(*same)
 
 
-def exists(database: Database, run: RunRow) -> bool:
-    query = lookup(*locate(run))
-    with database.connect() as connection:
+def exists(database: Database, run: RunRow, transaction: StepTransaction) -> bool:
+    """Whether the run's step would find its hero's row."""
+    mapper, identity = locate(run)
+    query = lookup(mapper, identity)
+    with database.reporting_outages():
         try:
-            return connection.execute(query).first() is not None
+            if transaction.set_up is None and not lent_engines.listeners(database) and _exists(database, run, query):
+                return True
+            # Only the step's own session can say no: a listener on the Session class may be what shows it the row.
+            return transaction.peek(lambda session: session.execute(query).first()) is not None
         except sa.exc.OperationalError as error:
             if is_outage(error):
                 raise
             # SQLite and MySQL report a missing table or column like an outage, which a worker would wait out.
             raise LookupError(f"Cannot read the run's hero, a {run.hero_type}: {error.orig}") from error
+
+
+def _exists(database: Database, run: RunRow, query: sa.Select[Any]) -> bool:
+    """Looks with a single statement, outside any transaction."""
+    database.check_schema()
+    with database.checkout() as connection:
+        if tenant := schema_maps.of_run(run):
+            connection.execution_options(schema_translate_map=tenant)
+        return connection.execute(query).first() is not None

@@ -41,7 +41,7 @@ class Filter:
         if self.statuses:
             found.append(runs.c.status.in_([str(status) for status in self.statuses]))
         if self.tenant:
-            found.append(sa.or_(runs.c.schema_map == self.tenant, runs.c.schema_map.is_(None)))
+            found.append(sa.or_(sa.cast(runs.c.schema_map, sa.Text) == self.tenant, runs.c.schema_map.is_(None)))
         if self.since:
             found.append(runs.c.updated_at >= self.since)
         return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -10,14 +11,25 @@ from typing import Any, NoReturn
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from orchestrator_stores import checkpoints, isolation, lent_engines, schema_maps
 from orchestrator_stores.callers import log
 from orchestrator_stores.columns import MYSQL
-from orchestrator_stores.database import Database
-from orchestrator_stores.records import RunRow
+from orchestrator_stores.database import Database, is_outage
+from orchestrator_stores.records import RunRow, Transition
 
+# Only the role that logged in may end its own sessions, so this statement leaves a role that it has assumed.
 _END_TAGGED_BACKENDS = sa.text(
-    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = :tag AND usename = current_user"
+    "SELECT CASE WHEN set_config('role', 'none', true) IS NOT NULL THEN pg_terminate_backend(pid) END "
+    "FROM pg_stat_activity WHERE application_name = :tag AND usename = session_user"
 )
+_TAG = sa.text("SELECT set_config('application_name', :tag, true), current_setting('transaction_isolation')")
+_READ_SETTINGS = "SELECT current_setting('role') AS role, current_setting('search_path') AS search_path"
+_RESTORE_SETTINGS = sa.text("SELECT set_config('role', :role, :local), set_config('search_path', :search_path, :local)")
+# One statement whose only effect is a setting that ends with the transaction.
+LOCAL_SETTING = re.compile(
+    r"\s*(SET\s+LOCAL\s[^;]*|SELECT\s+set_config\(([^;()]|\(\w+\))*,\s*true\s*\))[\s;]*\Z", re.IGNORECASE
+)
+_SESSION_SETTING = re.compile(r"\s*(USE|SET(?!\s+(LOCAL|CONSTRAINTS|TRANSACTION)\b))\s", re.IGNORECASE)
 _SQLITE_READ = re.compile(r"\s*(SELECT|PRAGMA|BEGIN)\b", re.IGNORECASE)
 _MARK = "orchestrator_step"
 
@@ -42,18 +54,38 @@ class _StepSession(Session):
         """Leaves the session open: `with ctx.session:` must not drop the writes that it holds."""
 
 
-class StepTransaction:
-    """Opens on first use. `refuse` makes the error for a step that tries to end the transaction itself."""
+def _call(action: Callable[[], Any]) -> Any:
+    return action()
 
-    def __init__(self, database: Database, run: RunRow, refuse: Callable[[str], Exception]) -> None:
+
+class StepTransaction:
+    """Opens on first use.
+
+    `refuse` makes the error for a step that tries to end the transaction itself. `run_blocking` makes each call
+    that may wait for the database. `set_up` is the application's `prepare_session` hook, if it has one.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        run: RunRow,
+        refuse: Callable[[str], Exception],
+        run_blocking: Callable[[Callable[[], Any]], Any] = _call,
+    ) -> None:
         self._database = database
         self._run = run
         self._refuse = refuse
+        self._run_blocking = run_blocking
         self._session: _StepSession | None = None
         self._root: sa.RootTransaction | None = None
         self.connection: sa.Connection | None = None
+        self.set_up: Callable[[Any], Any] | None = None
         self.over = False
         self._dropped = False  # on purpose, to stop a commit of the step's own
+        self._has_snapshot = False  # it cannot write a row that someone else has changed since it began
+        self._settings: dict[str, Any] | None = None  # PostgreSQL's role and search_path before `set_up`
+        self._setting_up = False
+        self._altered = False  # the connection may keep a setting of this run's, so no other run may get it
 
     @staticmethod
     def owns(session: Session) -> bool:
@@ -67,24 +99,68 @@ class StepTransaction:
         if self.over:
             raise RuntimeError(f"The attempt at {self._run.flow}.{self._run.step} is over, and so is its ctx.session.")
         if self._session is None:
-            self._release()
-            connection = self.connection = self._database.checkout()
-            with self._database.reporting_outages():
-                # On SQLite this level locks at the first write, so a step that only reads blocks nobody.
-                level = "SERIALIZABLE" if self._database.is_sqlite else "READ COMMITTED"
-                self._root = connection.execution_options(isolation_level=level).begin()
-                tag(connection, self._run)
-                mark(connection)
-            sa.event.listen(connection, "commit", self._refuse_commit)
-            sa.event.listen(connection, "before_cursor_execute", self._note_use)
-            self._session = _StepSession(connection, self._refuse)
+            self._run_blocking(self._open)
+        assert self._session is not None
         return self._session
 
+    def _open(self) -> None:
+        self._release()
+        try:
+            connection = self._begin()
+            session = self._session = _StepSession(connection, self._refuse)
+            if self.set_up is not None:
+                self._set_up(session, self.set_up)
+        except BaseException:
+            # A step that catches the error must not get a session that is only half prepared.
+            self._release()
+            raise
+
+    def _begin(self) -> sa.Connection:
+        database = self._database
+        connection = self.connection = database.checkout_for_step(_label(self._run)["tag"])
+        sa.event.listen(connection, "before_cursor_execute", self._note_use)
+        with database.reporting_outages():
+            lent_engines.add_listeners(database, connection)
+            level = lent_engines.isolation_level(database, connection)
+            self._root = connection.execution_options(isolation_level=level).begin()
+            self._has_snapshot = tag(connection, self._run)
+            mark(connection)
+            if self.set_up is not None:
+                self._settings = read_settings(connection)
+        if tenant := schema_maps.of_run(self._run):
+            connection.execution_options(schema_translate_map=tenant)
+        sa.event.listen(connection, "commit", self._refuse_commit)
+        for name in ("execute", "exec_driver_sql", "scalar"):
+            setattr(connection, name, functools.partial(self._send, getattr(connection, name)))
+        return connection
+
+    def _send(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._run_blocking(functools.partial(method, *args, **kwargs))
+
+    def _set_up(self, session: _StepSession, set_up: Callable[[Any], Any]) -> None:
+        self._setting_up = True
+        try:
+            set_up(session)
+        except sa.exc.DBAPIError as error:
+            if not is_outage(error):
+                raise
+            with self._database.reporting_outages():
+                raise
+        finally:
+            self._setting_up = False
+            self._altered = self._altered or session.used  # it took the connection, and may have used it unseen
+            session.used = False
+
     def _note_use(self, connection: sa.Connection, cursor: Any, statement: str, *_: Any) -> None:
-        if self._session is not None:
+        if self._setting_up:
+            self._altered = self._altered or not LOCAL_SETTING.match(statement)
+        elif self._session is not None:
             self._session.used = True
+        if not self._database.is_sqlite:
+            if _SESSION_SETTING.match(statement):
+                self._altered = True
         # The driver begins only before statements that it recognises, and would commit `WITH ... UPDATE` at once.
-        if self._database.is_sqlite and not cursor.connection.in_transaction and not _SQLITE_READ.match(statement):
+        elif self._root and not cursor.connection.in_transaction and not _SQLITE_READ.match(statement):
             connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     @property
@@ -99,6 +175,20 @@ class StepTransaction:
             return False
         raw: Any = self.connection.connection.driver_connection
         return bool(raw.in_transaction)
+
+    @property
+    def blocks_run_writes(self) -> bool:
+        """Whether a write to the run's row on another connection would wait for this transaction, or make it fail."""
+        return self._has_snapshot or self.locks_sqlite
+
+    def peek(self, load: Callable[[Session], Any]) -> Any:
+        """Read as the step would, and leave no transaction open that was not open before."""
+        was_open = self._session is not None
+        try:
+            return self.read(load)
+        finally:
+            if not was_open:
+                self._release()
 
     def read(self, load: Callable[[Session], Any]) -> Any:
         """Load something for the step, which leaves it nothing to redo if the connection is lost."""
@@ -133,6 +223,23 @@ class StepTransaction:
         if self._database.is_postgres:
             self.connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
 
+    def write(self, transition: Transition) -> bool:
+        """Write the checkpoint in this transaction, after `flush`. False if the run has changed since it was read."""
+        connection = self.connection
+        assert connection is not None
+        lent_engines.remove_error_handlers(connection)
+        ours = schema_maps.for_library(self._database, qualified=self.set_up is not None or self._altered)
+        if ours != schema_maps.of_bind(connection):
+            connection.execution_options(schema_translate_map=ours)
+        if self._settings is not None:
+            restore_settings(connection, self._settings, local=True)
+        if checkpoints.write(connection, transition):
+            return True
+        if self._has_snapshot:
+            # This fails if the run's latest revision is newer than the snapshot, where no later try could find it.
+            checkpoints.lock(connection, self._run.id)
+        return False
+
     def commit(self) -> None:
         root, self._root = self._root, None
         if root is not None and self._session is not None:
@@ -149,7 +256,8 @@ class StepTransaction:
 
     def _release(self) -> None:
         connection, session = self.connection, self._session
-        self.connection = self._session = self._root = None
+        self.connection = self._session = self._root = self._settings = None
+        self._has_snapshot = False
         if connection is None:
             return
         try:
@@ -157,10 +265,25 @@ class StepTransaction:
                 Session.close(session)
             connection.rollback()
             untag(connection, self._run)
+            if self._altered:
+                connection.invalidate()
         except Exception:
             connection.invalidate()
         finally:
+            self._altered = False
             connection.close()
+
+
+def read_settings(connection: sa.Connection) -> dict[str, Any] | None:
+    """On PostgreSQL, the settings that decide whether the library can reach its own tables."""
+    if connection.dialect.name != "postgresql":
+        return None
+    return dict(connection.exec_driver_sql(_READ_SETTINGS).mappings().one())
+
+
+def restore_settings(connection: sa.Connection, settings: dict[str, Any], *, local: bool) -> None:
+    """Put back what `read_settings` returned: with `local`, until the transaction ends."""
+    connection.execute(_RESTORE_SETTINGS, {**settings, "local": local})
 
 
 def mark(connection: sa.Connection) -> None:
@@ -185,12 +308,17 @@ def _label(run: RunRow) -> dict[str, Any]:
     return {"tag": f"flow:{run.id}:{run.fence}"}
 
 
-def tag(connection: sa.Connection, run: RunRow) -> None:
-    """Mark a step's transaction, so that `evict` can find it."""
+def tag(connection: sa.Connection, run: RunRow) -> bool:
+    """Mark a step's transaction, so that `evict` can find it.
+
+    Returns whether the transaction will fail if it writes a row that someone else has changed since it began.
+    """
     if connection.dialect.name == "postgresql":
-        connection.execute(sa.text("SELECT set_config('application_name', :tag, true)"), _label(run))
-    elif connection.dialect.name in MYSQL:
+        return connection.execute(_TAG, _label(run)).one()[1] in ("repeatable read", "serializable")
+    if connection.dialect.name in MYSQL:
         connection.execute(sa.text("SELECT GET_LOCK(:tag, 0)"), _label(run))
+        return getattr(connection.dialect, "is_mariadb", False) and isolation.mariadb_checks_snapshot(connection)
+    return False
 
 
 def untag(connection: sa.Connection, run: RunRow) -> None:

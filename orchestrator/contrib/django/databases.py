@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -13,10 +12,12 @@ from typing import Any
 import sqlalchemy as sa
 from django.db import connections, transaction
 
+from orchestrator.contrib.django import internals
 from orchestrator.errors import ConfigurationError, SchemaError, nearest
 from orchestrator_stores import borrowed, migrate
 from orchestrator_stores.connections import CONNECT_ARGUMENTS, Target
 from orchestrator_stores.database import Database
+from orchestrator_stores.schema_maps import SchemaMap
 
 _DRIVERS = {
     "psycopg": "postgresql+psycopg",
@@ -81,7 +82,7 @@ def _lender(alias: str, url: sa.URL) -> borrowed.Lender:
 
 def is_test_database(alias: str) -> bool:
     """Whether Django's test runner, or pytest-django, has replaced the alias's database."""
-    if not hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data"):
+    if not internals.is_testing():
         return False
     wrapper = connections[alias]
     if wrapper.vendor == "sqlite" and wrapper.is_in_memory_db():
@@ -89,11 +90,6 @@ def is_test_database(alias: str) -> bool:
     given = wrapper.settings_dict
     # A parallel run adds a suffix, before a file's extension.
     return str(given["NAME"]).startswith(os.path.splitext(given["TEST"]["NAME"] or "test_")[0])
-
-
-def in_own_atomic(wrapper: Any) -> bool:
-    """Whether an `atomic()` block is open, other than those that a test case wraps around a test."""
-    return any(not block._from_testcase for block in wrapper.atomic_blocks)
 
 
 class Dispatch:
@@ -148,10 +144,12 @@ class BorrowedDatabase(Database):
 class HarnessDatabase(BorrowedDatabase):
     """A test case never commits, so what would have been committed by now is dispatched at the next use."""
 
+    schema_map: SchemaMap | None = None  # names the tables' schema, since a step may change the `search_path`
+
     def checkout(self) -> sa.Connection:
         wrapper = connections[self._alias]
-        if not in_own_atomic(wrapper):
-            for _, callback, _ in list(wrapper.run_on_commit):
+        if not internals.in_own_atomic(wrapper):
+            for callback in internals.commit_callbacks(wrapper):
                 if isinstance(callback, Dispatch):
                     callback()
-        return super().checkout()
+        return super().checkout().execution_options(schema_translate_map=self.schema_map)

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from asgiref.sync import async_to_sync, sync_to_async
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django import db
 from django.apps import apps
 from django.core.exceptions import ValidationError
-from django.db import connections, models, router
+from django.db import connections, models, router, transaction
 
 from orchestrator import names
-from orchestrator.contrib.django import databases
+from orchestrator.contrib.django import databases, internals
 from orchestrator.contrib.django.steps import DjangoStep, has_lost_connection
+from orchestrator.coroutines import run_to_end
 from orchestrator.definition import StepSpec
 from orchestrator.errors import ConfigurationError, DatabaseUnavailable, InvalidInput
 from orchestrator.host import Hero, Host, Joined
-from orchestrator_stores import callers
+from orchestrator_stores import callers, schema_maps
 from orchestrator_stores.connections import Target
 from orchestrator_stores.database import Database
 from orchestrator_stores.records import RunRow
@@ -35,11 +35,15 @@ class DjangoHost(Host):
     """Reads no setting until it is used, since a project makes its Celery application before Django is set up."""
 
     pytest_fixtures = ("db",)
+    session_hook_may_yield = True
 
     def __init__(self, alias: str) -> None:
         super().__init__(None)
         self.alias = names.name(alias, 'django=, the alias of a database such as "default",', ConfigurationError)
         aliases.add(alias)
+
+    def missing_internals(self) -> list[str]:
+        return super().missing_internals() + internals.missing(connections[self.alias])
 
     def database(self, **options: Any) -> Database:
         databases.url_of(self.alias)
@@ -59,6 +63,7 @@ class DjangoHost(Host):
                 "pytest-django's `db` fixture."
             )
         database.check_schema()
+        database.schema_map = schema_maps.for_library(database, qualified=True)
         try:
             yield database
         finally:
@@ -73,13 +78,16 @@ class DjangoHost(Host):
     def session_of(self, hero: Any) -> None:
         """A Django model has none."""
 
+    def schema_map(self, session: Any, hero: Any = None) -> None:
+        """Django has no schema maps."""
+
     @contextmanager
     def join(self, database: Database, session: Any, hero: Any = None) -> Iterator[Joined | None]:
         if session is not None:
             raise InvalidInput("With django=, a call joins the current atomic() block. Leave session= out.")
         wrapper = connections[self.alias]
         if isinstance(database, databases.HarnessDatabase):
-            joins = databases.in_own_atomic(wrapper)
+            joins = internals.in_own_atomic(wrapper)
         else:
             joins = wrapper.in_atomic_block or (wrapper.connection is not None and not wrapper.autocommit)
         if not joins:
@@ -92,20 +100,25 @@ class DjangoHost(Host):
                 wrapper.on_commit(databases.Dispatch(action))
 
         wrapper.validate_no_broken_transaction()
+        hooked = self.session_hook is not None
         try:
-            with databases.borrow(self.alias) as connection, callers.joining(database, connection):
+            with (
+                databases.borrow(self.alias) as connection,
+                callers.joining(database, connection, any_search_path=hooked),
+            ):
                 yield Joined(connection, after_commit)
         except sa.exc.DBAPIError as error:
             # As the ORM does, so that the block cannot commit without the run, and the error is one that callers catch.
-            wrapper.needs_rollback = wrapper.in_atomic_block
+            if wrapper.in_atomic_block:
+                transaction.set_rollback(True, self.alias)
             with wrapper.wrap_database_errors:
                 raise error.orig or error from None
 
     def pending(self, database: Database) -> list[Callable[[], None]]:
         wrapper = connections[self.alias]
-        if isinstance(database, databases.HarnessDatabase) and not databases.in_own_atomic(wrapper):
+        if isinstance(database, databases.HarnessDatabase) and not internals.in_own_atomic(wrapper):
             return []
-        callbacks = [callback for _, callback, _ in wrapper.run_on_commit if isinstance(callback, databases.Dispatch)]
+        callbacks = [each for each in internals.commit_callbacks(wrapper) if isinstance(each, databases.Dispatch)]
         return [callback.action for callback in callbacks if callback.action]
 
     async def call_async(self, call: Callable[[Any], T], session: Any, hero: Any = None) -> T:
@@ -136,7 +149,7 @@ class DjangoHost(Host):
             )
         return _hero(hero)
 
-    def hero_exists(self, database: Database, run: RunRow) -> bool:
+    def hero_exists(self, database: Database, run: RunRow, transaction: StepTransaction) -> bool:
         wrapper = connections[self.alias]
         try:
             return bool(self._row(run).exists())
@@ -159,15 +172,16 @@ class DjangoHost(Host):
     def step_transaction(self, database: Database, run: RunRow, spec: StepSpec) -> StepTransaction:
         return DjangoStep(database, run, self.alias, atomic=spec.atomic)
 
+    def begin_attempt(self, ctx: Any, transaction: StepTransaction) -> None:
+        super().begin_attempt(ctx, transaction)
+        assert isinstance(transaction, DjangoStep)
+        transaction.prepare_connection()
+
     def run_async(self, ctx: Any, awaitable: Awaitable[Any], timeout: float | None) -> Any:
-        """Under `async_to_sync`, the async ORM's queries come back to this thread, and so to the step's connection."""
-
-        async def within_limit() -> Any:
-            async with asyncio.timeout(timeout):
-                return await awaitable
-
+        """The async ORM's queries come back to this thread, and so to the step's connection."""
         _ = ctx.hero  # it cannot be loaded from the event loop
-        return async_to_sync(within_limit)()
+        with internals.forgetting_loop():
+            return run_to_end(awaitable, timeout, lambda thread: ThreadSensitiveContext(executor=thread))
 
     def check(self, flow: str, spec: StepSpec) -> str | None:
         return None

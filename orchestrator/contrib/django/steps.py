@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import sqlalchemy as sa
 from django import db
 from django.db import connections, transaction
+from django.db.backends.signals import connection_created
 
-from orchestrator.contrib.django import databases
+from orchestrator.contrib.django import databases, internals
 from orchestrator.engine import log
 from orchestrator.errors import DatabaseUnavailable, StepMisuse
 from orchestrator_stores import sessions
@@ -22,7 +24,7 @@ _QUESTIONS = ("cancel_if", "guard")
 
 
 def has_lost_connection(wrapper: Any) -> bool:
-    if wrapper.connection is None or wrapper.closed_in_transaction:
+    if wrapper.connection is None or internals.closed_in_transaction(wrapper):
         return True
     # PostgreSQL refuses Django's test query in a transaction that has merely failed.
     return bool(wrapper.connection.closed) if wrapper.vendor == "postgresql" else not wrapper.is_usable()
@@ -33,6 +35,20 @@ def _idle_connections() -> list[Any]:
     return [wrapper for wrapper in opened if not wrapper.in_atomic_block]
 
 
+def _refuse_local_setting(execute: Callable[..., Any], sql: str, *arguments: Any) -> Any:
+    if sessions.LOCAL_SETTING.match(str(sql)):
+        raise StepMisuse(
+            "The prepare_session hook makes a local setting, which would end at once: under Django the hook runs "
+            "outside any transaction. Use SET without LOCAL, or set_config(name, value, false)."
+        )
+    return execute(sql, *arguments)
+
+
+def _finish(hook: Iterator[Any]) -> None:
+    """Run what follows the hook's `yield`."""
+    next(hook, None)
+
+
 class DjangoStep(sessions.StepTransaction):
     def __init__(self, database: Database, run: RunRow, alias: str, *, atomic: bool) -> None:
         super().__init__(database, run, self._misuse)
@@ -40,6 +56,8 @@ class DjangoStep(sessions.StepTransaction):
         self._atomic = atomic
         self._block: Any = None
         self._earlier_callbacks = 0
+        self._prepared = False
+        self._undo_hook = contextlib.ExitStack()
         self._in_test = isinstance(database, databases.HarnessDatabase)
         # A kept connection may have died while the worker was idle, which must not cost the step an attempt.
         for wrapper in () if self._in_test else _idle_connections():
@@ -60,6 +78,59 @@ class DjangoStep(sessions.StepTransaction):
             "with @step(atomic=True) to commit its writes with the checkpoint."
         )
 
+    def prepare_connection(self) -> None:
+        """Call the `prepare_session` hook now, and again if Django reconnects during the attempt."""
+        wrapper = self._wrapper
+        if self.set_up is None or self._prepared:
+            return
+        try:
+            wrapper.ensure_connection()
+            with databases.borrow(wrapper.alias) as connection, self._database.reporting_outages():
+                self._settings = sessions.read_settings(connection)
+            self._call_hook()
+        except (db.OperationalError, db.InterfaceError, DatabaseUnavailable) as error:
+            if not has_lost_connection(wrapper):
+                raise
+            wrapper.close()
+            raise DatabaseUnavailable(f"Cannot use the database at {self._database}: {error}") from error
+        self._prepared = True
+        connection_created.connect(self._reconnected)
+        self._undo_hook.callback(connection_created.disconnect, self._reconnected)
+
+    def _reconnected(self, connection: Any, **_: Any) -> None:
+        if connection is self._wrapper:
+            self._call_hook()
+
+    def _call_hook(self) -> None:
+        assert self.set_up is not None
+        self._altered = True
+        with internals.checking_statements(self._wrapper, _refuse_local_setting):
+            result = self.set_up(self._wrapper)
+            if inspect.isgenerator(result):
+                next(result, None)
+                self._undo_hook.callback(_finish, result)
+
+    def _reset_connection(self) -> None:
+        """Leave nothing of what the hook set for the next run or task."""
+        wrapper = self._wrapper
+        try:
+            self._undo_hook.close()
+        except Exception:
+            log.exception("The prepare_session hook failed after %s.%s", self._run.flow, self._run.step)
+        if not self._altered or wrapper.connection is None:
+            return
+        self._altered = False
+        if isinstance(self._database, databases.BorrowedDatabase):  # a test's connection must stay open
+            if self._settings is not None:
+                # It fails only in a transaction that has failed, whose rollback will do the same.
+                with contextlib.suppress(sa.exc.DBAPIError), databases.borrow(wrapper.alias) as connection:
+                    sessions.restore_settings(connection, self._settings, local=False)
+            return
+        if wrapper.vendor == "postgresql":
+            wrapper.connection.close()  # Django's own `close` would put it back in a pool
+        with contextlib.suppress(db.Error):
+            wrapper.close()
+
     def prepare(self, hook: str | None) -> None:
         if not self._atomic or self._block or hook in _QUESTIONS:
             return
@@ -68,16 +139,11 @@ class DjangoStep(sessions.StepTransaction):
             with self._locking_at_once():
                 block = transaction.atomic(wrapper.alias)
                 block.__enter__()
-            self._block, self._earlier_callbacks = block, len(wrapper.run_on_commit)
-            if not self._in_test and wrapper.vendor == "postgresql":
-                # An older snapshot of the run would make PostgreSQL refuse the checkpoint. This must come
-                # before any query, and a process's first loan of the connection makes some.
-                with wrapper.cursor() as cursor:
-                    cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            self._block, self._earlier_callbacks = block, len(internals.commit_callbacks(wrapper))
             self.connection = databases.borrow(wrapper.alias)
             if not self._in_test:
                 with self._database.reporting_outages():
-                    sessions.tag(self.connection, self._run)
+                    self._has_snapshot = sessions.tag(self.connection, self._run)
             sessions.mark(self.connection)
         except (db.OperationalError, db.InterfaceError, DatabaseUnavailable) as error:
             self._release()
@@ -93,11 +159,8 @@ class DjangoStep(sessions.StepTransaction):
         if wrapper.vendor != "sqlite":
             yield
             return
-        mode, wrapper.transaction_mode = wrapper.transaction_mode, "IMMEDIATE"
-        try:
+        with internals.beginning_immediately(wrapper):
             yield
-        finally:
-            wrapper.transaction_mode = mode
 
     @property
     def used(self) -> bool:
@@ -110,7 +173,7 @@ class DjangoStep(sessions.StepTransaction):
     def flush(self) -> None:
         if self.connection is None:
             return
-        if self._wrapper.needs_rollback or not sessions.is_intact(self.connection):
+        if transaction.get_rollback(self._wrapper.alias) or not sessions.is_intact(self.connection):
             raise self._misuse("rollback")
         if self._database.is_postgres:  # Django's foreign keys are deferred, and their errors are the step's
             self._wrapper.check_constraints()
@@ -118,14 +181,13 @@ class DjangoStep(sessions.StepTransaction):
     def commit(self) -> None:
         wrapper = self._wrapper
         # Django would let one callback's error stop the others, and look like a failed commit.
-        callbacks = wrapper.run_on_commit[self._earlier_callbacks :]
-        del wrapper.run_on_commit[self._earlier_callbacks :]
+        callbacks = internals.take_commit_callbacks(wrapper, self._earlier_callbacks)
         block, self._block = self._block, None
         try:
             block.__exit__(None, None, None)
         except db.Error as error:
             raise sa.exc.InvalidRequestError(f"{type(error).__name__}: {error}") from error
-        for _, callback, _ in callbacks:
+        for callback in callbacks:
             try:
                 callback()
             except Exception:
@@ -133,6 +195,7 @@ class DjangoStep(sessions.StepTransaction):
 
     def close(self) -> None:
         super().close()
+        self._reset_connection()
         for wrapper in () if self._in_test else _idle_connections():
             with contextlib.suppress(db.Error):
                 wrapper.close_if_unusable_or_obsolete()
@@ -140,10 +203,11 @@ class DjangoStep(sessions.StepTransaction):
     def _release(self) -> None:
         wrapper, block, connection = self._wrapper, self._block, self.connection
         self._block = self.connection = None
+        self._has_snapshot = False
         try:
             # A time limit can strike between the start of one of the step's own blocks and its `with`.
-            while block in wrapper.atomic_blocks:
-                wrapper.atomic_blocks[-1].__exit__(Exception, None, None)
+            while block in internals.open_blocks(wrapper):
+                internals.open_blocks(wrapper)[-1].__exit__(Exception, None, None)
             if connection is not None and wrapper.connection is not None and not self._in_test:
                 sessions.untag(connection, self._run)
         except Exception:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
@@ -32,8 +33,9 @@ class Command(BaseCommand):  # type: ignore[misc]
 
     def handle(self, *args: str, **options: Any) -> None:
         """For `call_command`, where a failure is an exception."""
+        stdout, stderr = options.get("stdout") or sys.stdout, options.get("stderr") or sys.stderr
         try:
-            with redirect_stdout(self.stdout._out), redirect_stderr(self.stderr._out):
+            with redirect_stdout(stdout), redirect_stderr(stderr):
                 _run(list(args))
         except SystemExit as ending:
             if isinstance(ending.code, str):
