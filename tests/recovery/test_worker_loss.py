@@ -117,9 +117,14 @@ def test_a_process_frozen_inside_the_engines_own_transaction_lets_go_of_the_run(
     site = make_site(redis_server, request.getfixturevalue(database))
     run, store = site.start(shop.Order()), site.flows.engine.database
 
-    with store.connect() as connection:
+    with store.transaction() as connection:
+        used = connection.connection.driver_connection
+    with store.connect() as connection:  # as a step that holds its transaction open does
+        assert connection.connection.driver_connection is used
+        connection.exec_driver_sql("BEGIN")
         time.sleep(1.5)
-        assert checkpoints.read(connection, run), "the limit of the start's transaction stayed on"
+        assert checkpoints.read(connection, run), "the limit of the engine's transaction stayed on"
+        connection.exec_driver_sql("ROLLBACK")
     with pytest.raises(DatabaseUnavailable), store.transaction() as connection:
         checkpoints.lock(connection, run)
         assert site.query("SELECT id FROM orchestrator_runs FOR UPDATE") == [(run,)]
@@ -146,7 +151,8 @@ def test_an_idle_worker_relieves_a_busy_one_of_what_it_prefetched(make_site, red
 @pytest.mark.full_size
 @pytest.mark.parametrize("loss", ["worker", "child", "flush", "broker"])
 def test_a_run_is_going_again_within_30_seconds(make_site, redis_server, postgres_url, loss):
-    site, took = make_site(redis_server, postgres_url, settings=SIZED), []
+    # The loss of a worker takes longest, since its lease must lapse. That case always has the default settings.
+    site, took = make_site(redis_server, postgres_url, settings=DEFAULTS if loss == "worker" else SIZED), []
     site.start_workers(2 if loss == "worker" else 1, concurrency=1)
     for number in range(15 if FULL else 1):
         time.sleep(random.Random(number).uniform(0, 3) * FULL)  # not in step with the heartbeats
