@@ -1,7 +1,10 @@
-"""The manual's examples run, its excerpts match their files, and its links lead somewhere."""
+"""The manual's examples run with what their page says to install, its excerpts match, and its links lead somewhere."""
 
+import ast
+import functools
 import inspect
 import re
+import shlex
 import subprocess
 import sys
 import typing
@@ -13,11 +16,15 @@ from orchestrator import Orchestrator, StepContext
 from orchestrator.settings import Settings
 from orchestrator.steps import HOOKS, StepOptions
 from orchestrator.testing import Harness
+from tests.packaging.environments import lend, new_environment
 from tests.rig import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("skills/*/SKILL.md")])
 BLOCK = re.compile(r"(?:<!-- from: (\S+) -->\n+)?^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 TESTED_BY = re.compile(r"<!-- tested by: (\S+) -->")
+INSTALL = re.compile(r"pip install ([^`\n#]+)")
+# Modules that stand for the reader's own code.
+READERS_OWN = {"checkout", "shop"}
 
 
 def text_of(page):
@@ -32,17 +39,58 @@ def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-def run(folder, *arguments):
-    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True, timeout=200)
+def run(folder, *arguments, python=sys.executable):
+    done = subprocess.run([python, *arguments], cwd=folder, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def requirements_of(page):
+    """The base install, and what the page's `pip install` commands add to it."""
+    named = [word for command in INSTALL.findall(text_of(page)) for word in shlex.split(command)]
+    return frozenset(re.sub(r"^\.", "celery-orchestrator", word) for word in [".", *named])
+
+
+@pytest.fixture(scope="module")
+def python_for(tmp_path_factory):
+    """The Python of a reader who has installed what a page names, and nothing else."""
+
+    @functools.cache
+    def make(requirements):
+        folder = tmp_path_factory.mktemp("reader")
+        lend(new_environment(folder), requirements)
+        return folder / "bin/python"
+
+    return lambda page: make(requirements_of(page))
+
+
 @each([page for page in PAGES if code_of(page) and not TESTED_BY.search(text_of(page))])
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, python_for, tmp_path):
+    """If a module is missing here, name its package or extra in a `pip install` on the page."""
     code = code_of(page)
     (tmp_path / "shop.py").write_text(code, encoding="utf-8")
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    run(tmp_path, *(["-m", "pytest", "-p", "orchestrator"] if "\ndef test_" in code else []), "shop.py")
+    run(tmp_path, *(["-m", "pytest"] if "\ndef test_" in code else []), "shop.py", python=python_for(page))
+
+
+def imports_of(page):
+    """The top-level packages that the page's code, and the examples that it quotes, import."""
+    quoted = {source for source, _, _ in BLOCK.findall(text_of(page)) if re.fullmatch(r"examples/.*\.py", source)}
+    found = set()
+    for code in [code_of(page), *(text_of(ROOT / source) for source in quoted)]:
+        for node in ast.walk(ast.parse(code)):
+            if isinstance(node, ast.Import):
+                found.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                found.add(node.module)
+    examples = {path.stem for path in ROOT.glob("examples/**/*")}
+    return {name.split(".")[0] for name in found} - READERS_OWN - examples - {"examples"}
+
+
+# The checker's page shows code that is parsed and never run.
+@each([page for page in PAGES if page.name != "check.md" and imports_of(page)])
+def test_a_page_names_the_packages_that_its_code_imports(page, python_for):
+    site = next(python_for(page).parents[1].glob("lib/*/site-packages"))
+    installed = {path.name.split(".")[0] for path in site.iterdir()} | {"orchestrator", *sys.stdlib_module_names}
+    assert imports_of(page) - installed == set()
 
 
 @each([page for page in PAGES if page.name == "SKILL.md"])

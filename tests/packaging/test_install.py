@@ -4,16 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
-import sysconfig
-import venv
 import zipfile
 from importlib import metadata
 from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 from tests.packaging import image
+from tests.packaging.environments import lend, new_environment
 from tests.rig import ROOT, require_program
 
 PIP = (sys.executable, "-m", "pip", "--isolated", "--quiet", "--disable-pip-version-check")
@@ -45,25 +43,9 @@ class Doubling(Flow):
 """
 
 
-def needed_by(requirements, extras=()):
-    for requirement in map(Requirement, requirements or ()):
-        if not requirement.marker or any(requirement.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
-            yield requirement.name
-            yield from needed_by(metadata.requires(requirement.name), requirement.extras)
-
-
-def new_environment(folder):
-    venv.create(folder, symlinks=True)
-    return Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-
-
 def lend_dependencies(site):
-    """Link in what the installed metadata asks for and nothing else, so that an undeclared import fails."""
     (installed,) = metadata.distributions(path=[str(site)])
-    for distribution in map(metadata.distribution, set(needed_by(installed.requires))):
-        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-            if not (site / top).exists():
-                (site / top).symlink_to(distribution.locate_file(top))
+    lend(site, installed.requires)
 
 
 @pytest.fixture(scope="module")
