@@ -18,6 +18,9 @@ from orchestrator.options import whole
 from orchestrator_stores import checkpoints, due, events, inbox
 from orchestrator_stores.records import RunRow
 
+# How many single runs the command line and the HTTP API list, unless they are asked for all.
+LISTED_RUNS = 100
+
 
 class Finding(BaseModel, frozen=True):
     """One run, what was or would be done to it ("resend", "recover", "deliver" or "none"), and why."""

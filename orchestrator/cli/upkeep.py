@@ -11,32 +11,43 @@ from orchestrator.cli.failures import Exit
 from orchestrator.cli.output import attended, cell, confirm, counted, json_option, print_json, print_table, remark
 from orchestrator.cli.parameters import duration
 from orchestrator.facade import Orchestrator
+from orchestrator.repair import LISTED_RUNS, RepairReport
 from orchestrator_stores.migrate import ddl
 
 
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
+@click.option("--all", "every_run", is_flag=True, help="List every run, in place of one line for each cause.")
 @json_option
 @pass_flows
-def repair(flows: Orchestrator, dry_run: bool, as_json: bool) -> None:
+def repair(flows: Orchestrator, dry_run: bool, every_run: bool, as_json: bool) -> None:
     """Send due runs again and recover lost attempts, now. Workers do the same by themselves, a little later.
 
     It is harmless to runs that are doing well. Exits with 1 if a run needs something that only you can do.
     """
-    report = flows.repair(dry_run)
-    findings = [*report.repaired, *report.unfixable]
+    report = flows.repair(dry_run, limit=None if every_run else LISTED_RUNS)
     if as_json:
         print_json(report)
-    elif findings:
-        rows = ((each.run_id, each.flow, each.step, each.action, each.why) for each in findings)
-        print_table(("RUN", "FLOW", "STEP", "ACTION", "WHY"), rows)
-        repaired, stuck = (len({each.run_id for each in part}) for part in (report.repaired, report.unfixable))
-        needs = f" {counted(stuck, 'run')} cannot go on without you." if stuck else ""
-        remark(f"{'Would repair' if dry_run else 'Repaired'} {counted(repaired, 'run')}.{needs}")
+    elif report.causes:
+        _print_findings(report, every_run)
+        needs = f" {counted(report.unfixable_runs, 'run')} cannot go on without you." if report.unfixable_runs else ""
+        remark(f"{'Would repair' if dry_run else 'Repaired'} {counted(report.repaired_runs, 'run')}.{needs}")
     else:
         remark("Nothing needs repair.")
-    if report.unfixable:
+    if report.unfixable_runs:
         raise click.exceptions.Exit(Exit.REFUSED)
+
+
+def _print_findings(report: RepairReport, every_run: bool) -> None:
+    if every_run:
+        findings = [*report.repaired, *report.unfixable]
+        rows = ((each.run_id, each.flow, each.step, each.action, each.why) for each in findings)
+        print_table(("RUN", "FLOW", "STEP", "ACTION", "WHY"), rows)
+    else:
+        causes = (
+            (f"{each.runs:,}", each.flow, each.step, each.action, each.run_id, each.why) for each in report.causes
+        )
+        print_table(("RUNS", "FLOW", "STEP", "ACTION", "EXAMPLE", "WHY"), causes)
 
 
 @click.command()

@@ -10,8 +10,35 @@ def test_repair_sends_lost_messages_again_but_not_in_a_dry_run(cli, flows, harne
     harness.lose_messages()
     assert cli("repair", "--dry-run").stderr == "Would repair 1 run.\n"
     assert harness.messages == []
-    assert cli("repair").stdout.splitlines()[1].split()[:4] == [run.id, "Order", "charge", "resend"]
+    assert cli("repair").stdout.splitlines()[1].split()[:5] == ["1", "Order", "charge", "resend", run.id]
     assert [message.run_id for message in harness.messages] == [run.id]
+
+
+def test_repair_summarises_by_cause_unless_all_runs_are_asked_for(cli, flows, harness):
+    crashed = flows.start(Order())
+    harness.crash_next_step()
+    harness.drain()
+    lost = flows.start_many([Order()] * 60)
+    harness.jump(2)  # so that their reasons differ
+    lost += flows.start_many([Order()] * 60)
+
+    summary = cli("repair", "--dry-run")
+    assert [row.split()[:5] for row in summary.stdout.splitlines()[1:]] == [
+        ["120", "Order", "charge", "resend", lost[0].id],
+        ["1", "Order", "charge", "recover", crashed.id],
+    ]
+    assert summary.stderr == "Would repair 121 runs.\n"
+    report = cli.json("repair", "--dry-run")
+    assert [(cause["action"], cause["runs"]) for cause in report["causes"]] == [("resend", 120), ("recover", 1)]
+    assert (report["repaired_runs"], len(report["repaired"])) == (121, 100)
+
+    every = [run.id for run in (*lost, crashed)]
+    assert [row.split()[0] for row in cli("repair", "--dry-run", "--all").stdout.splitlines()[1:]] == every
+    assert [each["run_id"] for each in cli.json("repair", "--dry-run", "--all")["repaired"]] == every
+
+    harness.lose_messages()
+    cli("repair")
+    assert sorted(message.run_id for message in harness.messages) == sorted(every)
 
 
 def test_repair_recovers_a_crashed_step(cli, flows, harness):

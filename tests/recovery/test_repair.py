@@ -1,6 +1,7 @@
 import pytest
 
-from orchestrator import courier
+from orchestrator import Flow, InvalidInput, Orchestrator, Retry, courier, step
+from orchestrator.testing import Harness
 from tests import rig
 from tests.recovery import shop
 from tests.recovery.deployment import QUICK
@@ -129,3 +130,35 @@ def test_one_bad_row_stops_neither_a_sweep_nor_repair(site, redis_server, damage
     site.assert_completes_once(good)
     for run in (bad_due, bad_running) if damage.startswith(("state", "flow")) else ():
         assert site.flows.cancel(run, force=True).status == "cancelled"
+
+
+class Stumble(Flow):
+    kind: str
+
+    @step(retry=Retry(max_retries=0))
+    def load(self, ctx):
+        raise {"key": KeyError, "value": ValueError}[self.kind](ctx.run_id)
+
+
+class Batch(Flow):
+    kinds: list[str]
+
+    @step
+    def split(self, ctx):
+        return ctx.spawn([Stumble(kind=kind) for kind in self.kinds])
+
+
+def test_paused_children_are_counted_by_their_error_whatever_the_limit():
+    flows = Orchestrator()
+    for flow in (Stumble, Batch):
+        flows.register(flow)
+    with Harness(flows) as h:
+        flows.start_many([Batch(kinds=["value", "key", "key"])] * 2)
+        h.drain()
+        whole, short = flows.repair(), flows.repair(limit=0)
+        with pytest.raises(InvalidInput, match="limit"):
+            flows.repair(limit=-1)
+
+    assert [(cause.runs, "KeyError" in cause.why) for cause in whole.causes] == [(4, True), (2, False)]
+    assert (short.causes, short.unfixable_runs) == (whole.causes, 6)
+    assert (len(whole.unfixable), short.unfixable) == (6, [])
