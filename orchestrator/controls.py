@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
-from orchestrator import courier, names, reading, starting
+from orchestrator import courier, names, reading, redaction, starting
 from orchestrator.context import outside_steps
 from orchestrator.engine import Engine
 from orchestrator.errors import (
@@ -19,6 +19,7 @@ from orchestrator.errors import (
     OrchestratorError,
     nearest,
 )
+from orchestrator.hiding import Secrets
 from orchestrator.machine.decide import decide
 from orchestrator.machine.happenings import Cancel, Pause, Resume, Skip
 from orchestrator.machine.outside import action_letter
@@ -190,6 +191,10 @@ def _apply(engine: Engine, action: Action, target: RunTarget, session: Any) -> R
             raise not_found(run_id)
         if isinstance(action, Resume) and action.step is not None:
             action = replace(action, step=_step_named(engine, run, action.step))
+        if isinstance(action, Cancel) and action.reason and run.parent_id:
+            # Its parent's reason will quote this one, and does not know which values the child hides.
+            with_state = checkpoints.read(unit.connection, run_id, state=True) or run
+            action = replace(action, reason=redaction.scrub(action.reason, Secrets(with_state).texts()))
         target.check(unit.connection, run)
         if defers:
             decide(run, action, now, engine.rules, engine.registry.plan(run))  # to refuse now what makes no sense

@@ -14,7 +14,7 @@ from orchestrator.machine import position
 from orchestrator.options import Signal, whole
 from orchestrator.reading import not_found, run_id_of
 from orchestrator.state import encode_payload
-from orchestrator.writing import step_of, writing
+from orchestrator.writing import schema_map_of, step_of, writing
 from orchestrator_stores import checkpoints, events, inbox
 from orchestrator_stores.columns import digest
 from orchestrator_stores.records import Letter, Post, RunRow
@@ -171,9 +171,10 @@ def publish(engine: Engine, name: str, payload: Any, key: Any, dedupe: Any, sess
     text = engine.bounds.encode(payload, what)
     for wait in awaited:
         encode_payload(wait.adapter, json.loads(text), engine.bounds, what)
+    schema_map = schema_map_of(engine, session)
     with writing(engine, session, one_statement=True) as unit:
         info = _payload_info(engine, payload, text)
-        event_id = events.add(unit.connection, name, key, text, dedupe, engine.database.now(), info)
+        event_id = events.add(unit.connection, name, key, text, dedupe, engine.database.now(), info, schema_map)
         if event_id is not None:
             unit.after_commit(lambda: courier.broadcast(engine, event_id))
     return event_id is not None

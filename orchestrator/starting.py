@@ -21,7 +21,7 @@ from orchestrator.reading import not_found
 from orchestrator.seeding import new_run
 from orchestrator.snapshots import snapshot
 from orchestrator.state import FlowCodec
-from orchestrator.writing import Writing, step_of, viewing, writing
+from orchestrator.writing import Writing, schema_map_of, step_of, viewing, writing
 from orchestrator_stores import checkpoints, inbox, lineage, schema_maps, starts
 from orchestrator_stores.columns import digest
 from orchestrator_stores.records import RunRow
@@ -69,14 +69,6 @@ def _placed(engine: Engine, seed: Seed, where: Placement) -> tuple[Seed, str | N
     return seed, engine.bounds.encode(dict(where.context), "The context")
 
 
-def _schema_map(engine: Engine, session: Any, hero: Any = None) -> str | None:
-    """That of the caller's session or hero, or else that of the step that is calling."""
-    if found := engine.host.schema_map(session, hero):
-        return found
-    step = step_of(engine)
-    return step._run.schema_map if step else schema_maps.NO_MAP
-
-
 def start(
     engine: Engine,
     seed: Seed,
@@ -94,7 +86,7 @@ def start(
     if hero is not None:
         found = engine.host.identify(hero)
         fields |= {"hero_type": found.type, "hero_id": found.id, "hero_model": found.model}
-    fields["schema_map"] = _schema_map(engine, session, hero)
+    fields["schema_map"] = schema_map_of(engine, session, hero)
     policy = on_duplicate if exclusive else "allow"
     dedupe = None if dedupe is None else names.key(dedupe, "dedupe")
     with writing(engine, session, hero, one_statement=policy != "replace" and dedupe is None) as unit:
@@ -193,7 +185,7 @@ def start_many(engine: Engine, flows: Iterable[Any], where: Placement, session: 
     if isinstance(flows, Flow | str):
         raise InvalidInput("start_many takes a list of flow instances. For one, use start.")
     placed = [_placed(engine, seed_for(engine, flow), where) for flow in flows]
-    schema_map = _schema_map(engine, session)
+    schema_map = schema_map_of(engine, session)
     with writing(engine, session) as unit:
         now = engine.database.now()
         runs = [new_run(engine, seed, now, context=context, schema_map=schema_map) for seed, context in placed]

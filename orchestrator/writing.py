@@ -12,6 +12,7 @@ from orchestrator import context
 from orchestrator.engine import Engine
 from orchestrator_stores import checkpoints
 from orchestrator_stores.callers import off_the_loop
+from orchestrator_stores.records import NO_MAP
 
 T = TypeVar("T")
 
@@ -67,6 +68,14 @@ def step_of(engine: Engine) -> context.StepContext | None:
     """The step that is calling, if any. A task that a step left behind inherits its context, but is not the step."""
     ctx = context.current.get()
     return ctx if ctx is not None and ctx._engine is engine and not ctx._transaction.over else None
+
+
+def schema_map_of(engine: Engine, session: Any, hero: Any = None) -> str | None:
+    """The schema map of the caller's session or hero, or else that of the step that is calling."""
+    if found := engine.host.schema_map(session, hero):
+        return found
+    step = step_of(engine)
+    return step._run.schema_map if step else NO_MAP
 
 
 def started_here(engine: Engine, run_id: str) -> bool:

@@ -13,6 +13,7 @@ from orchestrator_stores import inbox as letters
 from orchestrator_stores.columns import Instant, ServerTime
 from orchestrator_stores.database import Database, insert_unless_duplicate
 from orchestrator_stores.direct import first_row
+from orchestrator_stores.events import tenant_of
 from orchestrator_stores.records import Entry, Post, RunRow, Transition
 from orchestrator_stores.rows import (
     WITH_STATE,
@@ -167,7 +168,7 @@ def write(connection: sa.Connection, transition: Transition) -> bool:
     if transition.subscribe:
         if transition.before.subscribed:
             connection.execute(_UNSUBSCRIBE.where(subscriptions.c.name.in_(transition.subscribe)), {"run": run.id})
-        common = {"run_id": run.id, "visit": run.visit}
+        common = {"run_id": run.id, "visit": run.visit, "tenant": tenant_of(run.schema_map)}
         pairs = [(name, topic) for name, topics in transition.subscribe.items() for topic in topics]
         connection.execute(_SUBSCRIBE, [{**common, "name": name, "topic": topic} for name, topic in pairs])
     letters.settle(connection, transition)

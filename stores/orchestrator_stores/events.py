@@ -14,17 +14,23 @@ import sqlalchemy as sa
 
 from orchestrator_stores.columns import Instant, ServerTime, digest
 from orchestrator_stores.database import Database, insert_unless_duplicate
-from orchestrator_stores.records import LIVE, Phase, Post, Status
+from orchestrator_stores.records import LIVE, NO_MAP, Phase, Post, Status
 from orchestrator_stores.schema import events, inbox, runs, subscriptions
 
 _BATCH = 500
 
 # Built once, since building a statement costs more than running it.
 _THIS = events.c.id == sa.bindparam("event")
-_LOCK = sa.select(events.c.topic, events.c.state, events.c.event_key, events.c.routed_at).where(_THIS).with_for_update()
+# An event or a subscription without a tenant is for every tenant.
+ADDRESSED = sa.and_(
+    subscriptions.c.topic == events.c.topic,
+    sa.or_(events.c.tenant.is_(None), subscriptions.c.tenant.is_(None), events.c.tenant == subscriptions.c.tenant),
+)
+_LOCK = sa.select(events.c.state, events.c.event_key, events.c.routed_at).where(_THIS).with_for_update()
 _SUBSCRIBERS = (
     sa.select(subscriptions.c.id, subscriptions.c.run_id)
-    .where(subscriptions.c.topic == sa.bindparam("topic"))
+    .join(events, ADDRESSED)
+    .where(_THIS)
     .order_by(subscriptions.c.id)
 )
 _NOW = sa.bindparam("now", type_=Instant)
@@ -39,7 +45,7 @@ _FIRST_KEPT = {
 }
 _UNROUTED_FOR_RUN = (
     sa.select(events.c.id)
-    .join(subscriptions, subscriptions.c.topic == events.c.topic)
+    .join(subscriptions, ADDRESSED)
     .where(subscriptions.c.run_id == sa.bindparam("run"), events.c.state == "new")
     .order_by(events.c.id)
 )
@@ -72,6 +78,11 @@ def topic(name: str, key: str | None) -> str:
     return digest(name, key)
 
 
+def tenant_of(schema_map: str | None) -> str | None:
+    """What stands for a schema map in an event or a subscription, or None for no map."""
+    return None if schema_map in (None, NO_MAP) else digest(schema_map)
+
+
 def add(
     connection: sa.Connection,
     name: str,
@@ -80,15 +91,20 @@ def add(
     dedupe: str | None,
     now: datetime,
     payload_info: str | None = None,
+    schema_map: str | None = None,
 ) -> int | None:
     """The new event's id, or None for a repeated `dedupe`."""
+    tenant = tenant_of(schema_map)
+    if dedupe is not None:
+        dedupe = digest(name, key, dedupe, tenant) if tenant else digest(name, key, dedupe)
     values = {
+        "tenant": tenant,
         "name": name,
         "event_key": key,
         "topic": topic(name, key),
         "payload": payload,
         "payload_info": payload_info,
-        "dedupe": None if dedupe is None else digest(name, key, dedupe),
+        "dedupe": dedupe,
         "state": "new",
         "created_at": now,
     }
@@ -109,7 +125,7 @@ def route(database: Database, event_id: int) -> list[str]:
             write, mark = _NOTIFY, _FIRST_KEPT[database.clock is None]
         else:
             write, mark = _NOTIFY, _KEPT
-        found = connection.execute(_SUBSCRIBERS, {"topic": event.topic}).all()
+        found = connection.execute(_SUBSCRIBERS, this).all()
         for start in range(0, len(found), _BATCH):
             chosen = [row.id for row in found[start : start + _BATCH]]
             connection.execute(write, {**this, "now": now, "chosen": chosen})

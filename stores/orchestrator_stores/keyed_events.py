@@ -12,6 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator_stores.columns import Instant
+from orchestrator_stores.events import ADDRESSED
 from orchestrator_stores.records import Post, RunRow
 from orchestrator_stores.schema import events, inbox, subscriptions
 
@@ -44,7 +45,7 @@ _MINE = sa.exists().where(
 )
 _OWED = (
     sa.select(events.c.id)
-    .join(subscriptions, subscriptions.c.topic == events.c.topic)
+    .join(subscriptions, ADDRESSED)
     .where(subscriptions.c.run_id == _RUN, events.c.event_key.is_not(None), events.c.payload.is_not(None))
     .where(sa.or_(_WHILE_ALIVE, _UNTAKEN), ~_MINE)
     .order_by(events.c.id)

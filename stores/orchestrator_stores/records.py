@@ -25,6 +25,7 @@ class Status(StrEnum):
 
 
 ENDED = (Status.FINISHED, Status.FAILED, Status.CANCELLED)
+NO_MAP = "{}"  # the `schema_map` of a run that was started without one
 LIVE = (Status.READY, Status.RUNNING, Status.WAITING, Status.PAUSED)
 
 

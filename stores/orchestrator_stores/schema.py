@@ -167,6 +167,7 @@ events = _table(
     sa.Column("routed_at", Instant),
     sa.Column("last_run_id", ascii_id()),  # the newest run at `routed_at`
     sa.Column("takers", sa.Integer),  # how many runs hold a copy of it, or have used one
+    sa.Column("tenant", ascii_id(64)),  # a digest of its publisher's schema map
     sa.Index("orchestrator_events_topic", "topic", "state"),
     sa.Index("orchestrator_events_state", "state", "created_at"),
     _sparse("events_dedupe", "dedupe", where="dedupe", unique=True),
@@ -179,6 +180,7 @@ subscriptions = _table(
     sa.Column("visit", sa.BigInteger, nullable=False),
     sa.Column("name", Name, nullable=False),
     sa.Column("topic", ascii_id(64), nullable=False),
+    sa.Column("tenant", ascii_id(64)),  # a digest of its run's schema map
     sa.Index("orchestrator_subscriptions_run", "run_id"),
     sa.Index("orchestrator_subscriptions_topic", "topic", "id"),
 )

@@ -17,11 +17,10 @@ from sqlalchemy import orm
 from orchestrator_stores import checkpoints
 from orchestrator_stores.columns import MYSQL, digest
 from orchestrator_stores.database import Database
-from orchestrator_stores.records import RunRow
+from orchestrator_stores.records import NO_MAP, RunRow
 
 SchemaMap = Mapping[str | None, str | None]
 
-NO_MAP = "{}"
 _REMEMBERED = "orchestrator.schema_map"
 _LIBRARY_SCHEMA = {
     "postgresql": (

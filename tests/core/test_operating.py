@@ -2,11 +2,12 @@
 
 import json
 from datetime import timedelta
+from typing import Annotated
 
 import pytest
 from pydantic import ValidationError
 
-from orchestrator import Flow, InvalidInput, InvalidTransition, Retry, RunNotFound, step
+from orchestrator import Flow, InvalidInput, InvalidTransition, Redacted, Retry, RunNotFound, step
 from orchestrator_stores.schema import runs
 
 
@@ -191,3 +192,22 @@ def test_one_bad_row_stops_no_sweep_listing_or_forced_cancel(flows, h, order, da
     assert [run.id for run in flows.runs()] == [good.id, bad.id]
     assert flows.cancel(bad.id, force=True).status == "cancelled"
     assert h.speedrun(good.id).status == "finished"
+
+
+def test_the_reason_for_cancelling_a_child_shows_none_of_its_redacted_values_in_its_parent(flows, h):
+    @flows.register
+    class Payout(Flow):
+        iban: Annotated[str, Redacted] = "XX00-TEST-1234"
+
+        @step(wait_for="never")
+        def pay(self, ctx): ...
+
+    @flows.register
+    class Batch(Flow):
+        @step
+        def pay_all(self, ctx):
+            return ctx.spawn([Payout()])
+
+    batch = h.speedrun(flows.start(Batch()).id)
+    flows.cancel(flows.runs(parent=batch.id)[0].id, "XX00-TEST-1234 is closed")
+    assert flows.get(batch.id).reason.endswith("[redacted] is closed")

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from celery import Celery
 from sqlalchemy.orm import Session
 
-from orchestrator import DefinitionError, DuplicateRun, Flow, InvalidInput, Orchestrator, step
+from orchestrator import DefinitionError, DuplicateRun, Event, Flow, InvalidInput, Orchestrator, step
 from orchestrator.testing import Harness
 from orchestrator_stores import sqlalchemy_internals
 from orchestrator_stores.columns import digest
@@ -306,3 +306,19 @@ def test_a_private_attribute_that_sqlalchemy_drops_is_named(monkeypatch):
     assert sqlalchemy_internals.missing() == []
     monkeypatch.delattr("sqlalchemy.orm.mapperlib._all_registries")
     assert sqlalchemy_internals.missing() == ["sqlalchemy.orm.mapperlib._all_registries"]
+
+
+@only("postgres", "mysql")
+@pytest.mark.parametrize("key", [1, None])
+def test_a_tenants_event_reaches_only_its_own_runs_and_those_of_no_tenant(flows, h, shop, engine, tenants, key):
+    @flows.register
+    class Invoice(Flow):
+        @step(wait_for=Event("paid", key=key and (lambda flow: 1)))
+        def collect(self, ctx): ...
+
+    runs = [start(flows, bind, Invoice()) for bind in (*tenants, engine)]
+    h.drain()
+    for tenant, other in zip(tenants, ["waiting", "finished"], strict=True):
+        with Session(tenant) as session, session.begin():
+            assert flows.publish("paid", key=key, dedupe="evt_1", session=session)
+        assert [shop.status(run) for run in runs] == ["finished", other, "finished"]

@@ -48,7 +48,9 @@ def upgrade() -> None:
         sa.Column("routed_at", Instant),
         sa.Column("last_run_id", ascii_id()),
         sa.Column("takers", sa.Integer),
+        sa.Column("tenant", ascii_id(64)),
     )
+    _add("subscriptions", sa.Column("tenant", ascii_id(64)))
     _table(
         "starts",
         sa.Column("dedupe", ascii_id(64), primary_key=True),
