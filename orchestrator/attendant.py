@@ -7,9 +7,10 @@ import threading
 from collections.abc import Callable
 
 from orchestrator.engine import Engine, log
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import ConfigurationError, DatabaseUnavailable, OrchestratorError, SchemaError
 from orchestrator.lease import Lease
 from orchestrator.sweeper import Sweeper
+from orchestrator_tasks import billiard_internals, celery_internals
 from orchestrator_tasks.forks import between_forks
 from orchestrator_tasks.worker import Worker
 
@@ -27,8 +28,17 @@ class Attendant:
 
     def prepare(self) -> None:
         """Children inherit the driver and the checked schema, so that no step's timeout is spent on them."""
-        with contextlib.suppress(OrchestratorError):
+        self._check_libraries()
+        with contextlib.suppress(DatabaseUnavailable, SchemaError):
             self._engine.database.check_schema()
+
+    def _check_libraries(self) -> None:
+        missing = [*celery_internals.missing(self._engine.app), *billiard_internals.missing()]
+        if missing:
+            raise ConfigurationError(
+                f"celery-orchestrator needs {', '.join(missing)}, which the installed version does not have. "
+                "Upgrade celery-orchestrator, or go back to the previous version of that library."
+            )
 
     def start(self) -> None:
         # Before the first task, so that no attempt of this worker's is ever without a lease.

@@ -6,13 +6,14 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime, timedelta
-from functools import cached_property
+from datetime import datetime, timedelta, tzinfo
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from celery import Celery
+from tzlocal import get_localzone
 
-from orchestrator.errors import DatabaseUnavailable
+from orchestrator.errors import DatabaseUnavailable, InvalidInput
 from orchestrator.host import Host
 from orchestrator.logs import Logs
 from orchestrator.machine.draft import Rules, doubt_at
@@ -23,8 +24,9 @@ from orchestrator.state import Bounds
 from orchestrator_stores import due
 from orchestrator_stores.database import Database
 from orchestrator_stores.records import RunRow, Transition
+from orchestrator_tasks import headers, routing
 from orchestrator_tasks.messages import Message, Probe
-from orchestrator_tasks.publisher import Publisher, default_queue
+from orchestrator_tasks.publisher import Publisher
 
 if TYPE_CHECKING:
     from orchestrator.scheduling import Schedule
@@ -32,6 +34,10 @@ if TYPE_CHECKING:
 log = logging.getLogger("orchestrator")
 T = TypeVar("T")
 _SENT_TOGETHER = 100
+EAGER_ADVICE = (
+    "task_always_eager does not run flows. In a test, start them inside `with Harness(flows) as h:` and call "
+    "`h.drain()`. Otherwise start a worker, or stay inside `with flows.worker():`."
+)
 
 
 class Outbox(Protocol):
@@ -58,6 +64,7 @@ class Engine:
         self.has_worker = False
         self.before_checkpoint: Callable[[], None] | None = None  # where the harness kills a step
         self._given = given
+        self._warned_of_eager = False
 
     @cached_property
     def settings(self) -> Settings:
@@ -69,18 +76,47 @@ class Engine:
 
     @cached_property
     def database(self) -> Database:
-        return self.host.database()
+        return self.host.database(max_connections=self.settings.max_connections)
 
     @cached_property
     def _rules(self) -> dict[bool, Rules]:
         conf, settings = self.app.conf, self.settings
         timeout = min(filter(None, (conf.task_time_limit, conf.task_soft_time_limit)), default=None)
-        queue = default_queue(self.app)
+        queue = self.default_queue
         return {sends: Rules(settings, queue, timeout, settings.horizon if sends else None) for sends in (True, False)}
+
+    @cached_property
+    def queue_for(self) -> Callable[[str], str]:
+        """Gives the queue that `task_routes` names for a step's label. The routes are asked once for each label."""
+        return lru_cache(maxsize=4096)(partial(routing.step_queue, self.app))
+
+    @property
+    def default_queue(self) -> str:
+        return routing.default_queue(self.app)
 
     @property
     def rules(self) -> Rules:
         return self._rules[self.reachable]
+
+    @property
+    def timezone(self) -> str | tzinfo:
+        """The zone of a schedule that names none. It is the one that `celery beat` uses."""
+        zone: str | tzinfo | None = self.app.conf.timezone
+        if zone:
+            return zone
+        return "UTC" if self.app.conf.enable_utc else get_localzone()
+
+    def starting_headers(self, run: RunRow) -> str | None:
+        """The Celery headers that the application gives to a task that is sent from here, as JSON."""
+        try:
+            return headers.capture(self.app, message_for(run, run.created_at))
+        except TypeError as error:
+            raise InvalidInput(f"A run keeps its Celery headers, so each must be a JSON value: {error}.") from error
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether the application runs its tasks where they are called, and so may have no worker for a run."""
+        return bool(self.app.conf.task_always_eager) and not (self.simulated or self.has_worker)
 
     def tell(self, what: str, *arguments: Any) -> None:
         for observer in self.observers:
@@ -106,6 +142,9 @@ class Engine:
         """Only ever after the commit. Listeners hear first, or a quick worker could tell them of a step before."""
         for run in runs:
             self.tell("started", run)
+        if not in_worker and not self._warned_of_eager and self.is_eager:
+            self._warned_of_eager = True
+            log.warning(EAGER_ADVICE)
         due_soon = [run for run in runs if run.resend_at]
         for first in range(0, len(due_soon), _SENT_TOGETHER):
             some = due_soon[first : first + _SENT_TOGETHER]
@@ -147,4 +186,5 @@ class Engine:
 
 def message_for(run: RunRow, now: datetime) -> Message:
     countdown = max(((run.due_at or now) - now).total_seconds(), 0.0)
-    return Message(run.id, run.fence, run.label or run.flow, run.queue, run.priority, countdown, run.timeout)
+    label = run.label or run.flow
+    return Message(run.id, run.fence, label, run.queue, run.priority, countdown, run.timeout, run.headers)

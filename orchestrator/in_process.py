@@ -41,6 +41,9 @@ def in_process_worker(engine: Engine, concurrency: int) -> Iterator[None]:
 
 
 def _queues(engine: Engine) -> list[str]:
-    plans = engine.registry.flows.values()
-    named = [queue for plan in plans for queue in (plan.queue, *(spec.queue for spec in plan.steps.values()))]
-    return list(dict.fromkeys(filter(None, [engine.rules.queue, *engine.app.amqp.queues, *named])))
+    queues = [engine.default_queue, *engine.app.amqp.queues]
+    for plan in engine.registry.flows.values():
+        for spec in plan.steps.values():
+            names = [spec.name, *(hook.name for hook in spec.hooks.values())]
+            queues += [spec.queue or plan.queue or engine.queue_for(f"{plan.name}.{name}") for name in names]
+    return list(dict.fromkeys(queues))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -72,7 +73,7 @@ def add_schedule(engine: Engine, flow: Any, name: str | None, times: Timetable, 
         raise DefinitionError(f"Two schedules are named {name!r}. Give each a name= of its own.")
     one_of(overlap, ("skip", "allow"), "A schedule's overlap")
     if isinstance(times, Cron):
-        times = replace(times, default_zone=lambda: engine.app.conf.timezone)
+        times = replace(times, default_zone=lambda: engine.timezone)
     make = (lambda due: flow()) if is_class or accepts(flow, 0) else flow
     engine.schedules[name] = Schedule(name, make, times, overlap, catch_up)
 
@@ -206,7 +207,9 @@ class Scheduler:
 
     def _make(self, schedule: Schedule, call: _Call, now: datetime) -> tuple[RunRow | None, str | None]:
         try:
-            return new_run(self._engine, call.seed.result(), now, schedule=schedule.name, scheduled_for=call.due), None
+            # In an empty context: a scheduled run takes no headers from whoever fires it.
+            fields = {"schedule": schedule.name, "scheduled_for": call.due}
+            return contextvars.Context().run(new_run, self._engine, call.seed.result(), now, **fields), None
         except DatabaseUnavailable:
             raise
         except (Exception, SystemExit) as error:

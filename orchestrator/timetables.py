@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
@@ -23,6 +24,14 @@ _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
+_MONTHS = "january february march april may june july august september october november december"
+_WEEKDAYS = "sunday monday tuesday wednesday thursday friday saturday"
+# Each field's lowest value, highest value and names. Five fields leave out the first, which is the seconds.
+_FIELDS = [(0, 59, ""), (0, 59, ""), (0, 23, ""), (1, 31, ""), (1, 12, _MONTHS), (0, 6, _WEEKDAYS)]
+_CRON_REMEDY = (
+    "Write the minute (0-59), hour (0-23), day (1-31), month (1-12 or JAN-DEC) and weekday (0-7 or SUN-SAT), "
+    "each as *, a value, a range, a list such as 1,15 or a step such as */5."
+)
 
 
 class Timetable(Protocol):
@@ -127,14 +136,41 @@ def timetable(
 def _expression(cron: object) -> str:
     problem = "it is not text"
     if isinstance(cron, str):
-        expression = _NICKNAMES.get(cron.strip().lower()) or " ".join(cron.split())
+        expression = _NICKNAMES.get(cron.strip().lower()) or _standard_cron(cron.split())
         try:
             if next(CronSim(expression, datetime(2000, 1, 1)), None):
                 return expression
             problem = "no date matches it"
         except CronSimError as error:
             problem = str(error)
-    raise DefinitionError(f"{cron!r} is not a cron expression such as '0 9 * * MON-FRI': {problem}.")
+    raise DefinitionError(f"{cron!r} is not a cron expression such as '0 9 * * MON-FRI': {problem}. {_CRON_REMEDY}")
+
+
+def _standard_cron(fields: list[str]) -> str:
+    """Rewrite what Celery's `crontab` takes and cronsim does not: long names, and ranges that wrap, such as 22-2."""
+    if len(fields) not in (5, 6):
+        return " ".join(fields)
+    rewritten = []
+    for field, (lowest, highest, names) in zip(fields, _FIELDS[-len(fields) :], strict=True):
+        terms = [_standard_term(term, lowest, highest, names.split()) for term in field.split(",")]
+        rewritten.append(",".join(terms))
+    return " ".join(rewritten)
+
+
+def _standard_term(term: str, lowest: int, highest: int, names: list[str]) -> str:
+    for word in re.findall(r"[A-Za-z]{4,}", term):
+        if any(name.startswith(word.lower()) for name in names):
+            term = term.replace(word, word[:3], 1)
+    found = re.fullmatch(r"(\w+)-(\w+)(?:/([1-9][0-9]?))?", term.lower())
+    if found is None:
+        return term
+    values = {spelling: value for value in range(lowest, highest + 1) for spelling in (str(value), f"{value:02}")}
+    values |= {name[:3]: value for value, name in enumerate(names, lowest)}
+    first, last = values.get(found[1]), values.get(found[2])
+    if first is None or last is None or first <= last:
+        return term
+    wrapped = [*range(first, highest + 1), *range(lowest, last + 1)]
+    return ",".join(map(str, wrapped[:: int(found[3] or 1)]))
 
 
 def _instant(wall: datetime, zone: tzinfo) -> datetime:

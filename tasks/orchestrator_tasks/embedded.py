@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 from uuid import uuid4
 
-from celery import Celery, _state
+from celery import Celery
 from celery.concurrency.thread import TaskPool
+from celery.result import assert_will_not_block
 from celery.worker import WorkController
 from celery.worker.consumer import Consumer
 
+from orchestrator_tasks import celery_internals
 from orchestrator_tasks.worker import log
 
 _MEMORY = "memory://localhost/"  # Kombu warns of a URL without a host
@@ -41,10 +43,14 @@ def private_queue() -> str:
 @contextmanager
 def run_worker(app: Celery, queues: Sequence[str], concurrency: int, wake: Callable[[], None]) -> Iterator[None]:
     """Run a worker for the length of the block, then let its steps end. `wake` sends it any message."""
+    with celery_internals.keeping_queue_selection(app):
+        yield from _run_worker(app, queues, concurrency, wake)
 
+
+def _run_worker(app: Celery, queues: Sequence[str], concurrency: int, wake: Callable[[], None]) -> Iterator[None]:
     class Pool(TaskPool):  # type: ignore[misc]
         # A worker forbids `AsyncResult.get` in its whole process, which here is the application's.
-        task_join_will_block = _state.task_join_will_block()
+        task_join_will_block = _forbids_waiting_for_results()
 
         def on_apply(self, target: Any, *args: Any, **kwargs: Any) -> Any:
             def in_app(*arguments: Any, **keywords: Any) -> Any:
@@ -60,7 +66,6 @@ def run_worker(app: Celery, queues: Sequence[str], concurrency: int, wake: Calla
             return connection.ensure_connection(_complain, callback=lambda: leaving.is_set() and _shut_down())
 
     ready, leaving = threading.Event(), threading.Event()
-    selected = app.amqp.queues._consume_from
     app.finalize()
     controller = WorkController(
         app=app,
@@ -87,7 +92,14 @@ def run_worker(app: Celery, queues: Sequence[str], concurrency: int, wake: Calla
         wake()
         if ready.is_set():
             thread.join()
-        app.amqp.queues._consume_from = selected
+
+
+def _forbids_waiting_for_results() -> bool:
+    try:
+        assert_will_not_block()
+    except RuntimeError:
+        return True
+    return False
 
 
 def _complain(error: Exception, wait: float) -> None:

@@ -9,8 +9,10 @@ from typing import Any, Protocol
 
 from celery import Celery, bootsteps, signals
 
+from orchestrator_tasks import liveness
 from orchestrator_tasks.messages import PROBE_TASK, Probe
 from orchestrator_tasks.step_task import Delivery, Outcome, register_step_task
+from orchestrator_tasks.time_limits import apply_default_timeout
 from orchestrator_tasks.worker import Worker, log
 
 
@@ -70,6 +72,8 @@ def _worker_step(installation: Installation) -> type:
             # A pool that spawns its children, as on macOS, gives each a bare application, which imports only these.
             conf = controller.app.conf
             conf.include = tuple(dict.fromkeys((*conf.include, *installation.modules())))
+            liveness.set_redis_timeouts(controller.app)
+            signals.task_received.connect(apply_default_timeout)
             installation.worker = Worker(controller)
             self.attendant = installation.attend(installation.worker)
             self.attendant.prepare()
@@ -98,10 +102,16 @@ def _consumer_step(installation: Installation) -> type:
 
         def __init__(self, consumer: Any, **options: Any) -> None:
             super().__init__(consumer, **options)
+            self.check: liveness.BrokerCheck | None = None
+            self.has_disconnected = False
+            liveness.limit_waits(consumer)
             on_close = consumer.on_close
 
             def on_disconnect() -> None:
                 self.stop(consumer)
+                if installation.worker and installation.worker.has_connected and not self.has_disconnected:
+                    self.has_disconnected = True
+                    liveness.survive_locked_mailbox(consumer)
                 if installation.worker:
                     installation.worker.remember_unaccepted()
                 on_close()
@@ -111,10 +121,13 @@ def _consumer_step(installation: Installation) -> type:
 
         def start(self, consumer: Any) -> None:
             survive_closing(consumer.connection)
+            self.check = liveness.BrokerCheck.start(consumer)
             if installation.worker:
                 installation.worker.connect(consumer)
 
         def stop(self, consumer: Any) -> None:
+            if self.check:
+                self.check.stop()
             if installation.worker:
                 installation.worker.consumer = None
 

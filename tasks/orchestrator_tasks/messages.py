@@ -21,6 +21,7 @@ class Message:
     priority: int | None = None
     countdown: float = 0.0
     timeout: float | None = None
+    headers: str | None = None  # the application's own, as JSON
 
     def task_options(self) -> dict[str, Any]:
         """A fresh task id each time, because workers and Flower remember what became of an old one."""

@@ -17,9 +17,9 @@ from uuid import uuid4
 
 from celery import Celery
 from celery.app.routes import Router
-from celery.utils.quorum_queues import detect_quorum_queues
 from kombu.common import Broadcast
 
+from orchestrator_tasks import headers, liveness
 from orchestrator_tasks.messages import PROBE_TASK, STEP_TASK, Message, Probe
 
 log = logging.getLogger("orchestrator.publisher")
@@ -27,24 +27,48 @@ log = logging.getLogger("orchestrator.publisher")
 CALLER_PATIENCE = 1.0
 _SOCKET_TIMEOUT = 4.0
 _REST_AFTER_FAILURE = 1.0
+_PING_AFTER = 2.0
 _SOCKET_OPTIONS = {
     "redis": ("socket_timeout", "socket_connect_timeout"),
     "amqp": ("read_timeout", "write_timeout"),
 }
 
 
-def default_queue(app: Celery) -> str:
-    """Where the application's own routing sends the step task."""
-    return str(app.amqp.router.route({}, STEP_TASK, (), {})["queue"].name)
+def _connect(app: Celery, url: str | None) -> Any:
+    """An open connection to the application's broker, or to `url`, which is one of its alternatives."""
+    connection = app.connection_for_write(connect_timeout=_SOCKET_TIMEOUT)
+    if url:
+        connection.switch(url)
+    timeouts = dict.fromkeys(_SOCKET_OPTIONS.get(connection.transport.driver_type, ()), _SOCKET_TIMEOUT)
+    connection.transport_options = {**connection.transport_options, **timeouts, "max_retries": 0}
+    try:
+        connection.ensure_connection(max_retries=0)
+        liveness.set_amqp_timeout(connection, _SOCKET_TIMEOUT)
+    except Exception:
+        _discard(connection)
+        raise
+    return connection
+
+
+def _discard(connection: Any) -> None:
+    with contextlib.suppress(Exception):
+        connection.collect(socket_timeout=0.1)
+
+
+def _alternatives(app: Celery) -> list[str]:
+    """The URLs in a broker setting such as "a;b". Kombu asks all the hosts of a Sentinel URL by itself."""
+    urls = list(dict.fromkeys(app.connection_for_write().alt))
+    return [] if any(url.startswith("sentinel") for url in urls) else urls
 
 
 class _Line:
     """One connection to the broker, and the queues that it has declared."""
 
-    def __init__(self, app: Celery) -> None:
-        kind = app.connection_for_write().transport.driver_type
-        options = {"max_retries": 0, **dict.fromkeys(_SOCKET_OPTIONS.get(kind, ()), _SOCKET_TIMEOUT)}
-        self.connection = app.connection_for_write(transport_options=options, connect_timeout=_SOCKET_TIMEOUT)
+    def __init__(self, app: Celery, connection: Any) -> None:
+        self.connection = connection
+        self.is_amqp = connection.transport.driver_type == "amqp"
+        self.events = app.events.Dispatcher(enabled=False)  # it publishes with our producer all the same
+        self._answered_at = time.monotonic()
         self.producer = app.amqp.Producer(self.connection, auto_declare=False)
         # By queue alone: the exchange and key of an application's catch-all route would outrank the step's queue.
         self.router = Router((), app.amqp.queues, app.conf.task_create_missing_queues, app=app)
@@ -57,9 +81,14 @@ class _Line:
             self._queues[name] = [] if isinstance(wanted, Broadcast) else [wanted.bind(self.producer.channel)]
         return list(self._queues[name])
 
+    def check(self) -> None:
+        """Raise if RabbitMQ has stopped answering. It does not answer a publish, so that alone would never show it."""
+        if self.is_amqp and time.monotonic() - self._answered_at > _PING_AFTER:
+            liveness.ping_amqp(self.producer.channel)
+            self._answered_at = time.monotonic()
+
     def discard(self) -> None:
-        with contextlib.suppress(Exception):
-            self.connection.collect(socket_timeout=0.1)
+        _discard(self.connection)
 
 
 class _PerProcess:
@@ -80,6 +109,7 @@ class Publisher:
         self._app = app
         self._on_failure = on_failure
         self._only_queue = only_queue
+        self._working_url: str | None = None
         self._processes = [_PerProcess()]  # a parent's stay referenced: closing them would end its connections
 
     @property
@@ -146,6 +176,20 @@ class Publisher:
         while self._own.lines:
             self._own.lines.pop().discard()
 
+    def _open(self) -> _Line:
+        """Connect to the first alternative that answers. Kombu moves to the next only when it retries."""
+        urls = sorted(_alternatives(self._app), key=lambda url: url != self._working_url)
+        for url in urls:
+            try:
+                connection = _connect(self._app, url)
+            except Exception:
+                if url == urls[-1]:
+                    raise
+            else:
+                self._working_url = url
+                return _Line(self._app, connection)
+        return _Line(self._app, _connect(self._app, None))
+
     def _publish(self, own: _PerProcess, message: Message | Probe) -> None:
         if isinstance(message, Probe):
             self._send_probe(message)
@@ -154,8 +198,9 @@ class Publisher:
             try:
                 line, kept = own.lines.pop(), True
             except IndexError:
-                line, kept = _Line(self._app), False
+                line, kept = self._open(), False
             try:
+                line.check()
                 self._send_step(line, message)
             except Exception:
                 line.discard()
@@ -171,21 +216,21 @@ class Publisher:
         options: dict[str, Any] = {"queue": self._only_queue or message.queue, "retry": False}
         if message.priority is not None:
             options["priority"] = message.priority
-        return {**options, "confirm_timeout": _SOCKET_TIMEOUT}
+        return options
 
     def _send_step(self, line: _Line, message: Message) -> None:
         countdown, routing = message.countdown or None, self._routing(message)
         # Native delayed delivery counts whole seconds, and raises for less than one.
-        if countdown and countdown < 1 and detect_quorum_queues(self._app, line.connection.transport.driver_type)[0]:
+        if countdown and countdown < 1 and line.is_amqp and _has_quorum_queue(self._app):
             countdown = 1
         self._app.send_task(
-            producer=line.producer,
+            producer=headers.ReplacingProducer(self._app, line.producer, headers.for_message(self._app, message)),
             countdown=countdown,
             expires=None,
             add_to_parent=False,
             router=line.router,
             declare=line.declarations(routing["queue"]),
-            event_dispatcher=_SentEvents(self._app, message.label),
+            event_dispatcher=_SentEvents(line, message.label),
             result_cls=lambda _: SimpleNamespace(),  # Celery's own would set up the result backend
             **message.task_options(),
             **routing,
@@ -197,7 +242,7 @@ class Publisher:
         defaults = {"priority": self._app.conf.task_default_priority, "headers": {"probe": asdict(probe)}}
         # A flushed Redis has also lost its bindings, and would drop all that goes through an exchange.
         # Only a new connection makes them again.
-        line = _Line(self._app)
+        line = self._open()
         try:
             options = line.router.route({**defaults, **self._routing(probe)}, STEP_TASK, (), {})
             amqp.send_task_message(line.producer, PROBE_TASK, message, **options)
@@ -207,14 +252,18 @@ class Publisher:
         line.connection.release()
 
 
+def _has_quorum_queue(app: Celery) -> bool:
+    return any((queue.queue_arguments or {}).get("x-queue-type") == "quorum" for queue in app.amqp.queues.values())
+
+
 class _SentEvents(NamedTuple):
     """Celery leaves the shadow name out of `task-sent`, which in Flower would replace the step's name."""
 
-    app: Celery
+    line: _Line
     label: str
 
     def publish(self, kind: str, fields: dict[str, Any], producer: Any, **options: Any) -> None:
-        self.app.amqp._event_dispatcher.publish(kind, {**fields, "name": self.label}, producer, **options)
+        self.line.events.publish(kind, {**fields, "name": self.label}, self.line.producer, **options)
 
 
 def _work(jobs: queue.Queue[Callable[[], None]]) -> None:

@@ -9,10 +9,12 @@ import weakref
 from typing import Any
 
 from celery import bootsteps
+from celery.concurrency import prefork
 from celery.worker import state
 from kombu.message import Message as BrokerMessage
 from kombu.serialization import dumps, prepare_accept_content
 
+from orchestrator_tasks import billiard_internals, celery_internals, headers
 from orchestrator_tasks.messages import KILL_GRACE, STEP_TASK, Message, Probe
 
 log = logging.getLogger("orchestrator.worker")
@@ -72,9 +74,9 @@ class Worker:
     def remember_unaccepted(self) -> None:
         """Celery forgets the tasks that it has not seen start when it disconnects. A child may be running one."""
         for request in self._requests(STEP_TASK):
-            job = request._apply_result and request._apply_result()
-            if request not in state.active_requests and (child := getattr(job, "_write_to", None)):
-                self._forgotten[request.id] = (child.pid, time.time())
+            pid = billiard_internals.receiving_pid(celery_internals.pool_job(request))
+            if pid and request not in state.active_requests:
+                self._forgotten[request.id] = (pid, time.time())
 
     def _requests(self, task: str | None = None) -> list[Any]:
         """Celery keeps one list for all the workers of a process."""
@@ -82,8 +84,13 @@ class Worker:
         return [request for request in held if request.hostname == self.name and task in (None, request.type)]
 
     def _children(self) -> frozenset[int]:
-        processes = getattr(getattr(self._controller.pool, "_pool", None), "_pool", None)
-        return frozenset(process.pid for process in list(processes)) if isinstance(processes, list) else frozenset()
+        pool = self._controller.pool
+        if not isinstance(pool, prefork.TaskPool):
+            return frozenset()
+        try:
+            return frozenset(pool.info["processes"])
+        except AttributeError:  # the pool has not started, or has stopped
+            return frozenset()
 
     def take(self, message: Message) -> None:
         """Run a step here, as if the broker had delivered it. In the shared queue, a busy worker would prefetch it."""
@@ -91,25 +98,25 @@ class Worker:
         if consumer is None:
             return
         app = self._controller.app
-        headers, properties, body, _ = app.amqp.as_task_v2(**message.task_options())
+        protocol, properties, body, _ = app.amqp.as_task_v2(**message.task_options())
         content_type, encoding, data = dumps(body, serializer=app.conf.task_serializer)
         delivery = BrokerMessage(
             data,
             content_type=content_type,
             content_encoding=encoding,
             accept=prepare_accept_content(app.conf.accept_content),  # or Kombu decodes only JSON
-            headers=headers,
+            headers=protocol | headers.decode(message.headers),
             properties={**properties, "priority": message.priority},
             delivery_info={"exchange": "", "routing_key": message.queue},
         )
 
         def deliver() -> None:
-            self._taking.discard(headers["id"])
+            self._taking.discard(protocol["id"])
             if self.consumer is not None:
                 # The callbacks are how an autoscaler hears of a task.
                 consumer.strategies[STEP_TASK](delivery, None, _nothing, _nothing, consumer.on_task_message)
 
-        self._taking.add(headers["id"])
+        self._taking.add(protocol["id"])
         consumer.call_soon(deliver)
 
     def connect(self, consumer: Any) -> None:

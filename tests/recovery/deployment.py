@@ -27,10 +27,12 @@ class Note(NamedTuple):
 
 
 class Site(rig.Setup):
-    def __init__(self, broker, database_url, folder, settings=QUICK, conf=None):
+    def __init__(self, broker, database_url, folder, settings=QUICK, conf=None, broker_url=None):
         self.folder, conf = folder, conf or {}
-        self.flows = shop.build(broker.url, database_url, conf, settings)
+        broker_url = broker_url or broker.url
+        self.flows = shop.build(broker_url, database_url, conf, settings)
         env = {"SHOP_FOLDER": folder, "SHOP_CONF": json.dumps(conf), "SHOP_SETTINGS": json.dumps(settings)}
+        env["CELERY_BROKER_URL"] = broker_url
         super().__init__("tests.recovery.app", broker, database_url, env=env)
         self.flows.migrate()
         self.sql = sa.create_engine(database_url, poolclass=sa.NullPool)

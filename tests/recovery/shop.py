@@ -1,6 +1,7 @@
 """Flows that misbehave on request. Each notes in a file when its steps begin, which no rollback can hide."""
 
 import asyncio
+import contextlib
 import ctypes
 import os
 import signal
@@ -75,6 +76,28 @@ class Hold(Flow):
         note(ctx, "hold")
         wait_at(self.gate)
         time.sleep(self.seconds)
+
+
+class Stubborn(Flow):
+    @step
+    def hold(self, ctx):
+        note(ctx, "hold")
+        while True:
+            with contextlib.suppress(SoftTimeLimitExceeded):
+                wait_at("never")
+
+
+class Patient(Flow):
+    seconds: float
+    then: float = 0
+
+    @step(timeout=60)
+    def hold(self, ctx):
+        time.sleep(self.seconds)
+
+    @step(queue="celery")
+    def move(self, ctx):
+        time.sleep(self.then)
 
 
 class Exclusive(Flow):

@@ -29,6 +29,7 @@ class Worker(CeleryTestWorker):
     """`celery -A <module> worker` as a local process: `with Worker("shop.app", env={...}) as worker: ...`.
 
     Without `queues` it consumes those that the app declares. `Setup.start_worker` fills in the URLs.
+    With `alone=False` it looks for other workers at its start, as by default, which takes a second.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Worker(CeleryTestWorker):
         name="worker",
         log_level="INFO",
         args=(),
+        alone=True,
         env=None,
         cwd=ROOT,
         app=None,
@@ -50,7 +52,8 @@ class Worker(CeleryTestWorker):
         self._log_level = log_level
         command = [sys.executable, "-m", "celery", "-A", module, "worker", "--hostname", self._hostname]
         command += ["--pool", pool, "--concurrency", concurrency, "--loglevel", log_level]
-        command += ["--without-mingle", "--without-gossip", *args]
+        command += ["--without-mingle", "--without-gossip"] if alone else []
+        command += args
         if self._queues:
             command += ["--queues", self._queues]
         # Celery logs "ready." at INFO only, so a quieter worker is asked instead.

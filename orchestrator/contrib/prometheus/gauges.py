@@ -58,7 +58,7 @@ class Gauges(Collector):
             workers = gauges.count_workers(connection, now - timedelta(seconds=engine.settings.lease))
         sizes: Counter[tuple[str, str]] = Counter()
         flows = sorted({*engine.registry.flows, *(group.flow for group in groups)})
-        due = dict.fromkeys(sorted({engine.rules.queue, *(group.queue for group in groups)}), now)
+        due = dict.fromkeys(sorted({engine.default_queue, *(group.queue for group in groups)}), now)
         claimed = dict.fromkeys(flows, now)
         for group in groups:
             sizes[group.flow, group.status] += group.size
