@@ -143,8 +143,9 @@ class Seed:
     label: str | None = None
     delay: Any = None
     redacted: Sequence[str] = ()  # names of fields, besides those that the definition marks
+    headers: str | None = None  # as JSON; they override those that it inherits
 
     @cached_property
     def digest(self) -> str:
         """The same for two children that are given the same work."""
-        return hashlib.sha256(f"{self.definition.name}/{self.state}".encode()).hexdigest()[:32]
+        return hashlib.sha256(f"{self.definition.name}/{self.state}{self.headers or ''}".encode()).hexdigest()[:32]

@@ -80,10 +80,8 @@ class Engine:
 
     @cached_property
     def _rules(self) -> dict[bool, Rules]:
-        conf, settings = self.app.conf, self.settings
-        timeout = min(filter(None, (conf.task_time_limit, conf.task_soft_time_limit)), default=None)
-        queue = self.default_queue
-        return {sends: Rules(settings, queue, timeout, settings.horizon if sends else None) for sends in (True, False)}
+        settings = self.settings
+        return {sends: Rules(settings, self.queue_for, settings.horizon if sends else None) for sends in (True, False)}
 
     @cached_property
     def queue_for(self) -> Callable[[str], str]:

@@ -63,7 +63,13 @@ class _Execution:
         delivery, number = self.delivery, secrets.randbits(62)
         try:
             run = checkpoints.claim(
-                self.database, delivery.run_id, delivery.fence, delivery.worker, delivery.task_id, number
+                self.database,
+                delivery.run_id,
+                delivery.fence,
+                delivery.worker,
+                delivery.task_id,
+                number,
+                delivery.timeout,
             )
             if run is not None:
                 return run

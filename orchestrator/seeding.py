@@ -11,6 +11,7 @@ from orchestrator.durations import moment
 from orchestrator.engine import Engine
 from orchestrator.machine.decide import first
 from orchestrator_stores.records import INHERITED, Phase, RunRow, Status
+from orchestrator_tasks import headers
 
 
 def new_run(engine: Engine, seed: Seed, now: datetime, **fields: Any) -> RunRow:
@@ -25,8 +26,12 @@ def new_run(engine: Engine, seed: Seed, now: datetime, **fields: Any) -> RunRow:
     run.due_at = now if seed.delay is None else moment(seed.delay, now, "delay")
     engine.tell("starting", run)
     placed = first(run, now, engine.rules, plan)
-    arrival = arrival_of(placed, plan, now)
-    return first(run, now, engine.rules, plan, arrival) if arrival else placed
+    if arrival := arrival_of(placed, plan, now):
+        placed = first(run, now, engine.rules, plan, arrival)
+    if "headers" not in fields:  # a child or a restart inherits them
+        placed.headers = engine.starting_headers(placed)
+    placed.headers = headers.merged(placed.headers, headers.decode(seed.headers))
+    return placed
 
 
 def family_of(parent: RunRow) -> dict[str, Any]:

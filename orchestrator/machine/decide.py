@@ -85,6 +85,7 @@ def keep_running(transition: Transition, now: datetime, rules: Rules) -> None:
     run = transition.run
     # The clock's estimate can lag, and a claim from before the task came would look lost.
     run.status, run.claimed_at = Status.RUNNING, max(now, transition.before.claimed_at or now)
+    run.timeout = transition.before.timeout  # the task's time limit
     address(run, now, rules)
 
 

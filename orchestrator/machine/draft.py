@@ -6,7 +6,7 @@ A visit goes: arrive, open, on_enter, ticks, leave, on_exit, follow. An ending g
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -31,8 +31,7 @@ class Rules:
     """What a decision depends on besides the run. `horizon` is None where no message can reach a worker."""
 
     settings: Settings
-    queue: str
-    timeout: float | None
+    queue_for: Callable[[str], str]  # the application's route for a step's label
     horizon: float | None
 
 
@@ -403,9 +402,9 @@ class Draft:
         home = run.home or {}
         hook = spec.hooks.get(position.PHASE_HOOKS.get(run.phase, ""))
         run.step = spec.name
-        run.queue = spec.queue or home.get("queue") or plan.queue or self.rules.queue
-        run.timeout = spec.timeout or home.get("timeout") or self.rules.timeout
+        run.timeout = spec.timeout or home.get("timeout")  # else the worker's own, which its claim sets
         run.label = home.get("label") or spec.label or f"{plan.name}.{hook.name if hook else spec.name}"
+        run.queue = spec.queue or home.get("queue") or plan.queue or self.rules.queue_for(run.label)
         run.cleanup = bool(plan.finalizer or plan.compensable or run.compensable or "on_exit" in spec.hooks)
         if "compensate" in spec.hooks and spec.name not in (run.compensable or ()):
             run.compensable = [*(run.compensable or ()), spec.name]

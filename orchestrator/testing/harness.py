@@ -9,13 +9,11 @@ import tempfile
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
-from uuid import uuid4
 
 from orchestrator import courier, deployed_events, recovery
 from orchestrator.attempt import ProcessDeath
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import ConfigurationError, InvalidInput
-from orchestrator.executor import execute
 from orchestrator.facade import Orchestrator
 from orchestrator.observers import Listening, RunEvent
 from orchestrator.scheduling import Scheduler
@@ -26,7 +24,8 @@ from orchestrator_stores.connections import Target
 from orchestrator_stores.records import Status
 from orchestrator_stores.workers import Report, WorkerRow
 from orchestrator_tasks.messages import Message, Probe
-from orchestrator_tasks.step_task import Delivery
+from orchestrator_tasks.step_task import run_here
+from orchestrator_tasks.time_limits import with_default_timeout
 
 _WORKER = "harness"
 
@@ -164,7 +163,7 @@ class Harness:
     def deliver(self, message: Message) -> None:
         """Hand a message to a worker now, whether or not it is due or has been delivered before."""
         try:
-            outcome = execute(self._engine, Delivery(message.run_id, message.fence, str(uuid4()), _WORKER))
+            outcome = run_here(self._engine.app, message, _WORKER)
         except ProcessDeath:
             self._recover_at = self.now + timedelta(seconds=self._engine.settings.lease)
             self._report(self.now + timedelta(microseconds=1))
@@ -174,6 +173,7 @@ class Harness:
     def send(self, messages: Sequence[Message | Probe]) -> int:
         for message in messages:
             if isinstance(message, Message):
+                message = with_default_timeout(self._engine.app, message)
                 bisect.insort(
                     self._queue, (self.now + timedelta(seconds=message.countdown), next(self._order), message)
                 )

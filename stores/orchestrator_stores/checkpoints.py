@@ -91,6 +91,7 @@ def _claim_statement(server_clock: bool, returning: bool) -> sa.Update:
             task_id=sa.bindparam("by_task"),
             claim=sa.bindparam("by_number"),
             claimed_at=now,
+            timeout=sa.func.coalesce(runs.c.timeout, sa.bindparam("by_timeout", type_=runs.c.timeout.type)),
             reason=sa.null(),
             send_at=sa.null(),
             resend_at=sa.null(),
@@ -99,10 +100,21 @@ def _claim_statement(server_clock: bool, returning: bool) -> sa.Update:
     return statement.returning(*WITH_STATE) if returning else statement
 
 
-def claim(database: Database, run_id: str, fence: int, worker: str, task_id: str, number: int = 0) -> RunRow | None:
-    """Mark a due run as running and return it. None when the message is stale, doubled or early."""
+def claim(
+    database: Database,
+    run_id: str,
+    fence: int,
+    worker: str,
+    task_id: str,
+    number: int = 0,
+    timeout: float | None = None,
+) -> RunRow | None:
+    """Mark a due run as running and return it. None when the message is stale, doubled or early.
+
+    `timeout` is the worker's time limit, which a run without a timeout takes for this attempt.
+    """
     values: dict[str, Any] = {"run": run_id, "old_fence": fence}
-    values |= {"by_worker": worker, "by_task": task_id, "by_number": number}
+    values |= {"by_worker": worker, "by_task": task_id, "by_number": number, "by_timeout": timeout}
     if database.clock:
         values["now"] = database.clock()
     if database.is_postgres or database.is_sqlite:

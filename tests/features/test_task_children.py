@@ -232,7 +232,8 @@ def test_the_tasks_handlers_and_signals_run(h, spawn, task):
     heard = []
 
     def prerun(sender, **_):
-        heard.append(f"prerun {sender.name}")
+        if sender.name != "orchestrator.step":
+            heard.append(f"prerun {sender.name}")
 
     noisy = task(name="noisy", on_success=lambda self, value, *_: heard.append(f"success {value}"))(lambda: 7)
     signals.task_prerun.connect(prerun)
