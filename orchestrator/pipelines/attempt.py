@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from orchestrator.coroutines import run_to_end
+from orchestrator.errors import NonRetryable, StepTimeout
 from orchestrator.pipelines.errors import Diverted, TaskRefused
 from orchestrator.pipelines.expressions import Scope
 from orchestrator.pipelines.model import BaseTask, HandlerTask, InlineTask, StepTask
 from orchestrator.pipelines.registry import Handlers
+from orchestrator_tasks.step_task import SoftTimeLimitExceeded
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,21 @@ class Attempt:
                 failure.add_note(f"The task's finalize then failed too: {type(later).__name__}: {later}")
             raise
 
+    @contextmanager
+    def _sending_once(self) -> Iterator[None]:
+        """Keep a failure from being retried if the attempt has made a request that must not be sent twice."""
+        try:
+            yield
+        except (NonRetryable, StepTimeout, SoftTimeLimitExceeded):
+            raise
+        except Exception as failure:
+            if not self.scope.effects.unrepeatable:
+                raise
+            raise TaskRefused(
+                f"{type(failure).__name__}: {str(failure).rstrip('.')}. The task is not retried, since that would send "
+                f"{self.scope.effects.unrepeatable} again. If that is safe, give the request 'idempotent: true'."
+            ) from failure
+
     def hooks(self, task: StepTask, stage: Literal["pre", "post", "finalize"]) -> None:
         """Run one list of a task's hooks, in order."""
         for index, hook in enumerate(getattr(task, stage)):
@@ -67,4 +84,5 @@ class Attempt:
             self.scope.variables[task.output] = result
 
     def _call(self, task: HandlerTask | InlineTask, place: str) -> Any:
-        return self.handlers.require(task.type).call(task.params, self.scope, self.context(place), self.wait)
+        with self._sending_once():
+            return self.handlers.require(task.type).call(task.params, self.scope, self.context(place), self.wait)

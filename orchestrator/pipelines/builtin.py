@@ -6,12 +6,18 @@ import logging
 import random
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import WithJsonSchema
+
+from orchestrator.pipelines import effects
 from orchestrator.pipelines.errors import TaskRefused
 from orchestrator.pipelines.values import as_text
 
 printed = logging.getLogger("orchestrator.pipelines.print")
+
+# A parameter that takes any value and writes it out as text, so that `1.10` must stay as it was written.
+Printable = Annotated[Any, WithJsonSchema({"type": ["string", "number", "boolean", "array", "object", "null"]})]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -21,8 +27,9 @@ def loggable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.rstrip("\n")).replace("\n", "\n  ")
 
 
-def print_text(text: Any) -> None:
-    """Writes `text` to the worker's log."""
+def print_text(text: Printable) -> None:
+    """Writes `text` to the worker's log and to the job's history."""
+    effects.of_this_attempt().printed.append(as_text(text))
     # Celery logs a task's own print() at this level, the lowest that a worker shows by default.
     printed.warning("%s", loggable(as_text(text)))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator import controls, names, reading, starting
+from orchestrator import names, reading, starting
 from orchestrator.definition import Definition, Seed
 from orchestrator.durations import Duration
 from orchestrator.engine import Engine, log
@@ -25,10 +25,10 @@ from orchestrator.pipelines.job import Job, JobCodec
 from orchestrator.pipelines.joblog import JobLog
 from orchestrator.pipelines.limits import Limits
 from orchestrator.pipelines.model import Input, Pipeline, Subflow
-from orchestrator.pipelines.reading import Document, read_yaml
+from orchestrator.pipelines.reading import Document
 from orchestrator.pipelines.registry import Handlers
 from orchestrator.pipelines.saved import PipelineChanged, SavedPipeline, SavedVersion, revision_of, saved_pipeline
-from orchestrator.pipelines.validation import as_stored, check_pipeline, parse_pipeline, pipeline_of
+from orchestrator.pipelines.validation import as_stored, check_pipeline, parse_pipeline, pipeline_of, read_pipeline
 from orchestrator.scheduling import Schedule
 from orchestrator.snapshots import Run, snapshot
 from orchestrator.timetables import Timetable
@@ -99,7 +99,7 @@ class Pipelines:
         changes |= _trigger({"cron": cron, "every": every, "at": at, "manual": "" if manual else None})
         if not isinstance(text, str | bytes | None):
             raise InvalidInput(f"A pipeline is saved from its YAML as text or bytes, not {type(text).__name__}.")
-        document = None if text is None else read_yaml(text, self.limits)
+        document = None if text is None else read_pipeline(text, self.handlers, self.limits)
         pipeline = pipeline_of(document, self.handlers) if document else None
         if pipeline is None and expect_revision is None:
             self._row(id)
@@ -117,9 +117,7 @@ class Pipelines:
             store.update(connection, row)
             if document:
                 values = as_stored(document, self.handlers)
-                store.add_version(
-                    connection, VersionRow(id, row.version, document.text, values, controls.actor(by), now)
-                )
+                store.add_version(connection, VersionRow(id, row.version, document.text, values, names.actor(by), now))
             return saved_pipeline(row, store.read_version(connection, id, row.version))
 
     def set_active(self, id: str, active: bool, *, expect_revision: str | None = None) -> SavedPipeline:
@@ -196,6 +194,7 @@ class Pipelines:
         hero: Any = None,
         key: Any = None,
         on_duplicate: str = "reject",
+        dedupe: Any = None,
         session: Any = None,
         context: Mapping[str, Any] | None = None,
         delay: Duration | datetime | None = None,
@@ -207,7 +206,8 @@ class Pipelines:
         Raises `InvalidInput` naming each wrong input, and `InvalidTransition` for an inactive pipeline.
         """
         where = starting.Placement(context, delay, queue, priority)
-        return snapshot(starting.start(self.engine, self.seed(id, inputs), where, hero, key, on_duplicate, session))
+        seed = self.seed(id, inputs)
+        return snapshot(starting.start(self.engine, seed, where, hero, key, on_duplicate, session, dedupe))
 
     def rerun(
         self, job_id: str, *, expect_revision: str | None = None, by: str | None = None, once: bool = False
@@ -228,7 +228,7 @@ class Pipelines:
         with self.engine.database.connect() as connection:
             _check_unchanged(connection, row, None, expect_revision)
         seed = self._seed(row, JobCodec(self.engine).load(old.state or "", old.version).inputs, 0)
-        return snapshot(reruns.rerun(self.engine, old, seed, controls.actor(by), once=once))
+        return snapshot(reruns.rerun(self.engine, old, seed, names.actor(by), once=once))
 
     def seed(self, id: str, inputs: Mapping[str, Any] | None = None, *, depth: int = 0) -> Seed:
         """A job that has not started, for `ctx.spawn`, `flows.start_many` or `flows.astart`.
@@ -298,14 +298,11 @@ class Pipelines:
 
     def _compile(self, database: Database, id: str, version: int) -> Compiled:
         with database.connect() as connection:
-            pipeline = self._read(connection, id, version)
-        return Compiled(self, id, version, pipeline)
+            document = _stored_document(connection, id, version)
+        return Compiled(self, id, version, pipeline_of(document, self.handlers, stored=True), document.data)
 
     def _read(self, connection: sa.Connection, id: str, version: int) -> Pipeline:
-        stored = store.read_version(connection, id, version)
-        if stored is None:
-            raise UnknownFlow(f"The pipeline {id!r} has no version {version}.")
-        return pipeline_of(Document(json.loads(stored.document)), self.handlers, stored=True)
+        return pipeline_of(_stored_document(connection, id, version), self.handlers, stored=True)
 
     def _timetable(self, row: PipelineRow) -> Timetable:
         return triggers.timetable_of(row, self.engine.app.conf.timezone or "UTC")
@@ -324,6 +321,13 @@ class Pipelines:
             raise InvalidInput(f"The schedule would never start a job: {row.trigger_when} has passed.")
         if not same or row.active != old.active:
             schedules.count_from(connection, schedules.ScheduleRow(schedule.name, schedule.spec, now))
+
+
+def _stored_document(connection: sa.Connection, id: str, version: int) -> Document:
+    stored = store.read_version(connection, id, version)
+    if stored is None:
+        raise UnknownFlow(f"The pipeline {id!r} has no version {version}.")
+    return Document(json.loads(stored.document))
 
 
 def _inactive(row: PipelineRow) -> str:

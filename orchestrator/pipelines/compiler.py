@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.children import TASK_FLOW
 from orchestrator.definition import Code, Definition, Hook, StepSpec
 from orchestrator.options import Retry, Signal
-from orchestrator.pipelines import spawning
+from orchestrator.pipelines import credentials, spawning
 from orchestrator.pipelines.job import JobCodec
 from orchestrator.pipelines.layout import END, OUTPUTS, UNWIND, Place, Track, lay_out
 from orchestrator.pipelines.model import (
@@ -24,6 +24,7 @@ from orchestrator.pipelines.model import (
     Subflow,
     Switch,
 )
+from orchestrator.pipelines.printing import with_printed_text
 from orchestrator.pipelines.steps import Step
 from orchestrator_stores.records import Phase, RunRow
 
@@ -34,14 +35,16 @@ _LONGEST_WAIT = timedelta(days=365)
 
 
 class Compiled:
-    """`definitions` are by flow name, and `job` is the first of them."""
+    """`definitions` are by flow name, and `job` is the first of them. `data` is what `pipeline` was made from."""
 
-    def __init__(self, catalog: Pipelines, pipeline_id: str, version: int, pipeline: Pipeline) -> None:
+    def __init__(self, catalog: Pipelines, pipeline_id: str, version: int, pipeline: Pipeline, data: Any) -> None:
         self.catalog, self.version, self.pipeline = catalog, version, pipeline
+        self.credentials = credentials.values_in(data)
+        self._why_not_start = partial(catalog.why_not_start, pipeline_id)
         self.definitions: dict[str, Definition] = {}
         main = lay_out(pipeline_id, pipeline)
         places = [place for track in main.family for place in track.places.values()]
-        self._redacted = self._redacted_in_subflows(places)
+        self._redacted = self._redacted_in_subflows(places) | self._secret_inputs()
         for track in main.family:
             if track.places:
                 self.definitions[track.flow] = self._definition(track)
@@ -60,6 +63,7 @@ class Compiled:
             finalizer=track.finalizer.name if track.finalizer else None,
             missing=partial(self._missing, track),
             relay=partial(spawning.relay, self, track),
+            why_not_start=self._why_not_start,
             redacted=self._redacted,
             source=track,
         )
@@ -68,7 +72,7 @@ class Compiled:
         """The engine's own flow for a Celery task, with the pipeline's retries."""
         plain = self.catalog.engine.registry.built_in[TASK_FLOW]
         steps = {name: replace(spec, retry=self._retry(task)) for name, spec in plain.steps.items()}
-        return replace(plain, name=track.flow, version=self.version, steps=steps)
+        return replace(plain, name=track.flow, version=self.version, steps=steps, why_not_start=self._why_not_start)
 
     def _spec(self, track: Track, place: Place) -> StepSpec:
         step, task = Step(self, track, place), (place.closes or place).task
@@ -77,7 +81,7 @@ class Compiled:
             body = {OUTPUTS: step.outputs, END: step.end, UNWIND: step.unwind}[place.name]
             # The run has already failed when it unwinds, and the job's own `finalize` is still to come.
             retry = Retry(self.pipeline.retry, then="skip" if place.name == UNWIND else "fail")
-            return StepSpec(place.name, body, following, retry=retry)
+            return StepSpec(place.name, with_printed_text(body), following, retry=retry)
         limit = task.timeout.total_seconds() if task.timeout else None
         hooks: dict[str, Code | None] = {}
         options: dict[str, Any]
@@ -93,6 +97,8 @@ class Compiled:
         else:
             options = {"body": step.spawn, "deadline": None if isinstance(task, CeleryTask) else limit}
             hooks = {"on_exit": step.join if _joins(place, task) else None}
+        options["body"] = with_printed_text(options["body"])
+        hooks = {kind: with_printed_text(code) for kind, code in hooks.items() if code}
         hooks["guard"] = None if following else step.unless_done
         return StepSpec(
             place.name,
@@ -119,6 +125,14 @@ class Compiled:
             if self.catalog.handlers.get(each.type) is None:
                 return f"A worker does not have the handler {each.type!r}."
         return None
+
+    def _secret_inputs(self) -> set[str]:
+        """The inputs that are marked `secret`, and those whose default holds a credential."""
+        return {
+            entry.name
+            for entry in self.pipeline.inputs
+            if entry.secret or credentials.values_in({"name": entry.name, "default": entry.default})
+        }
 
     def _redacted_in_subflows(self, places: list[Place]) -> frozenset[str]:
         """What a Python flow keeps from people's eyes stays hidden in any job that may reach it, however indirectly."""

@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
+from orchestrator.pipelines.values import as_text
 from orchestrator.redaction import MASK
 
 Span = tuple[int, int]
@@ -27,7 +28,9 @@ _ABOUT_A_CREDENTIAL = ("url", "uri", "endpoint", "file", "path", "name", "type",
 # Under these, a bare `key` is a credential too. Elsewhere it is that of a switch's case.
 _SENT_BY_NAME = ("headers", "query", "env")
 _NO_CREDENTIAL = re.compile(
-    r"\s*+(?:(?:bearer|basic|token)\s++)?(?:\$\{[^{}'\"]*+\}[\s:]*+)*+|true|false|null|~|\$\w+", re.IGNORECASE
+    r"\s*+(?:(?:bearer|basic|token)\s++)?(?:\$\{(?:secret\( *+['\"]++\w++['\"]++ *+\)|[^{}'\"])*+\}[\s:]*+)*+"
+    r"|true|false|null|~|\$\w+",
+    re.IGNORECASE,
 )
 _URL = re.compile(r"://[^\s\"'<>]++")
 _PLACES = [
@@ -38,7 +41,7 @@ _PLACES = [
         r"\b(?:bearer|basic) ++(?=\S{0,200}[0-9=])([\w.~+/=-]{6,}+)",
         r"(?<!\S)(?:-u|--user)[ =]['\"]?[^\s:'\"]++:([^\s'\"]++)",
         r"\b(?:mysql|mysqldump|mariadb|sshpass)\b[^\n]{0,200}? -p ?['\"]?([^\s'\"]++)",
-        r"[?&]key=([^\s&\"'#]++)",
+        r"[?&]key=((?:\$\{[^{}\n]*+\}|[^\s&\"'#])++)",
         r"(?s)-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(.*?)(?:-----END|\Z)",
     )
 ]
@@ -50,6 +53,7 @@ _VALUE = re.compile(
     re.IGNORECASE,
 )
 _SHORTEST_TOKEN = 16
+_SHORTEST_FOLLOWED = 6
 
 
 def is_credential_name(name: str) -> bool:
@@ -66,8 +70,11 @@ def masked(text: str) -> str:
     >>> masked("headers: {Authorization: Bearer 4f9a1c77}")
     'headers: {Authorization: [redacted]}'
     """
+    return _without(text, find(text))
+
+
+def _without(text: str, spans: list[Span]) -> str:
     parts, position = [], 0
-    spans = find(text)
     for start, end in spans:
         parts += [text[position:start], MASK, "\n" * text.count("\n", start, end)]
         position = end
@@ -88,6 +95,29 @@ def find(text: str) -> list[Span]:
             start = node.start_mark.index
             spans.append((start, start + len(text[start : node.end_mark.index].rstrip())))
     return _merged(spans)
+
+
+def values_in(data: Any) -> set[str]:
+    """The credentials in a pipeline's values, to be masked wherever a job repeats one."""
+    found: set[str] = set()
+    for node, is_named in _scalars(_as_node(data), False, "", set()):
+        found.update(node.value[start:end] for start, end in _by_pattern(node.value))
+        if is_named and not _NO_CREDENTIAL.fullmatch(node.value):
+            found.add(node.value)
+    return {value for value in found if len(value) >= _SHORTEST_FOLLOWED}
+
+
+def _as_node(value: Any) -> Any:
+    if isinstance(value, dict):
+        return MappingNode("", [(_as_node(key), _as_node(member)) for key, member in value.items()])
+    if isinstance(value, list):
+        return SequenceNode("", [_as_node(item) for item in value])
+    return ScalarNode("", as_text(value))
+
+
+def in_label(label: str) -> str:
+    """A task's label without credentials. It is a sentence, so it is not read as YAML."""
+    return _without(label, _merged(list(_by_pattern(label))))
 
 
 def _scalars(node: Any, is_named: bool, parent: str, seen: set[tuple[int, bool]]) -> Iterator[tuple[Any, bool]]:

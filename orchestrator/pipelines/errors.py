@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from orchestrator.errors import InvalidInput, NonRetryable, OrchestratorError
+from orchestrator.errors import InvalidInput, NonRetryable, OrchestratorError, RetryLater
 from orchestrator.results import StepResult
 
 
@@ -60,5 +60,5 @@ class Diverted(TaskRefused):
         self.result = result
 
 
-class TaskFailed(OrchestratorError):
+class TaskFailed(RetryLater, OrchestratorError):
     """A request or a script failed in a way that may pass, so the task's retries apply."""

@@ -14,6 +14,7 @@ from typing import Any
 from simpleeval import SimpleEval
 
 from orchestrator.errors import nearest
+from orchestrator.pipelines.effects import Effects, of_this_attempt
 from orchestrator.pipelines.functions import FUNCTIONS
 from orchestrator.pipelines.limits import DEFAULT_LIMITS, Limits
 from orchestrator.pipelines.operators import OPERATORS
@@ -22,6 +23,10 @@ from orchestrator.pipelines.values import NUMBER_TOO_LARGE, as_text, check_size,
 
 # The expressions of one scope may read and make this many values of the largest size, which bounds its time.
 _WORK_FACTOR = 4
+
+
+def _no_secrets(name: str) -> str:
+    raise ValueError("secret() works only on a worker, in a task's parameters")
 
 
 @dataclass
@@ -35,11 +40,19 @@ class Scope:
     variables: MutableMapping[str, Any]
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
     limits: Limits = DEFAULT_LIMITS
+    find_secret: Callable[[str], str] = _no_secrets
     work: int = field(default=0, init=False)
+    effects: Effects = field(default_factory=of_this_attempt, init=False)
 
     def render(self, value: Any) -> Any:
         """A fresh JSON value with every expression evaluated, or `ExpressionError`."""
         return Rendering(self).value(value)
+
+    def secret(self, name: str) -> str:
+        """The value of one of the worker's secrets, which is then kept out of the attempt's results."""
+        value = self.find_secret(name)
+        self.effects.secrets.add(value)
+        return value
 
     def spend(self, size: int) -> None:
         """Count data that an expression has handled. Raises `ValueError` past the limit."""

@@ -6,7 +6,7 @@ import inspect
 import uuid
 from collections.abc import Callable
 from datetime import UTC, timedelta
-from decimal import Decimal
+from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.pipelines.formatting import EPOCH, format_date, format_text
@@ -23,6 +23,8 @@ from orchestrator.pipelines.values import (
 
 if TYPE_CHECKING:
     from orchestrator.pipelines.expressions import Scope
+
+_MOST_PLACES = 15
 
 
 def _list(function: str, value: Any) -> list[Any]:
@@ -66,6 +68,14 @@ def _len(scope: Scope, value: Any) -> int:
     return len(value if isinstance(value, str | dict) else _list("len", value))
 
 
+def _round(scope: Scope, value: Any, places: Any = 0) -> int | float:
+    number, places = as_number(value), as_integer(places)
+    if not 0 <= places <= _MOST_PLACES:
+        raise ValueError(f"round() keeps from 0 to {_MOST_PLACES} decimal places")
+    rounded = number.quantize(Decimal(1).scaleb(-places), context=Context(prec=400, rounding=ROUND_HALF_UP))
+    return float(rounded) if places else int(rounded)
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "range": _range,
     "join": _join,
@@ -73,6 +83,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "flatten": _flatten,
     "sort": _sort,
     "len": _len,
+    "round": _round,
+    "secret": lambda scope, name: scope.secret(name),
     "stringf": lambda scope, pattern, *values: format_text(as_text(pattern), values, scope.limits),
     "uuid": lambda scope: str(uuid.uuid4()),
     "now": lambda scope: scope.now.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),

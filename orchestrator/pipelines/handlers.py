@@ -7,7 +7,7 @@ import inspect
 import typing
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -15,8 +15,10 @@ from urllib.parse import quote
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic_core import ErrorDetails, to_jsonable_python
 
+from orchestrator import redaction
 from orchestrator.coroutines import run_to_end
 from orchestrator.errors import DefinitionError
+from orchestrator.pipelines import effects, secrets
 from orchestrator.pipelines.durations import Duration
 from orchestrator.pipelines.errors import Diverted, TaskRefused
 from orchestrator.pipelines.expressions import Rendering, Scope
@@ -98,6 +100,14 @@ class Handler:
                 f"An annotation of the handler {self.type!r} cannot validate YAML values: {problem}."
             ) from None
 
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        """The JSON Schema of its parameters. It is empty if an annotation has none."""
+        try:
+            return self.model.model_json_schema()
+        except PydanticUserError:
+            return {}
+
     def check(self, params: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         """The faults that can be seen before any expression has a value, each with its parameter."""
         later = set()
@@ -139,9 +149,13 @@ class Handler:
         arguments |= valid.model_extra or {}
         if self.takes_ctx:
             arguments["ctx"] = ctx
-        result = self.function(**arguments)
-        if inspect.isawaitable(result):
-            result = wait(result)
+        token = effects.current.set(scope.effects)
+        try:
+            result = self.function(**arguments)
+            if inspect.isawaitable(result):
+                result = wait(result)
+        finally:
+            effects.current.reset(token)
         if isinstance(result, StepResult):
             raise Diverted(self.type, result)
         try:
@@ -149,6 +163,9 @@ class Handler:
             weigh(result, scope.limits)
         except ValueError as error:
             raise TaskRefused(f"The result of {self.type!r} cannot be saved: {error}.") from None
+        if scope.effects.secrets:
+            # A result is saved, and a server or a script may well repeat what it was given.
+            return redaction.mask(result, (), secrets.to_mask(scope.effects.secrets))
         return result
 
     def _evaluate(self, key: str, value: Any, rendering: Rendering) -> Any:

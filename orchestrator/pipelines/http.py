@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import json as json_module
+import logging
 import re
+import ssl
 import time
 from collections.abc import Iterable
+from os import PathLike
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
@@ -13,14 +15,19 @@ import httpx
 from pydantic import BeforeValidator
 
 from orchestrator.errors import ConfigurationError
+from orchestrator.pipelines import effects, replies
 from orchestrator.pipelines.errors import TaskFailed, TaskRefused
 from orchestrator.pipelines.handlers import Evaluation
-from orchestrator.pipelines.limits import DEFAULT_LIMITS
+from orchestrator.pipelines.replies import address
 from orchestrator.pipelines.values import shown
 
-_MAX_BODY = DEFAULT_LIMITS.max_state_bytes
 _MAX_REDIRECTS = 10
-_MAY_PASS = (408, 425, 429)
+_NOT_IDEMPOTENT = ("POST", "PATCH")
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
+_NOT_SENT_AGAIN = (
+    "The request may have been carried out, so it is not sent again. Check that before restarting the job. "
+    "If it is safe to send twice, give the task 'idempotent: true'."
+)
 _PORTS = {"http": 80, "https": 443}
 
 _Method = Annotated[
@@ -34,9 +41,21 @@ def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
     return url.scheme, url.raw_host.decode().lower(), url.port or _PORTS.get(url.scheme)
 
 
-def _address(url: httpx.URL) -> str:
-    """A URL without the parts that hold secrets."""
-    return shown(f"{url.scheme}://{url.netloc.decode()}{url.path}")
+def _shorten_logged_url(record: logging.LogRecord) -> bool:
+    """httpx logs each request's whole URL. That of a pipeline's request is cut down to its host."""
+    if effects.current.get(None) and isinstance(record.args, tuple):
+        record.args = tuple(address(each) if isinstance(each, httpx.URL) else each for each in record.args)
+    return True
+
+
+def _trusting(ca_file: str | PathLike[str]) -> ssl.SSLContext:
+    context = httpx.create_ssl_context(trust_env=False)
+    try:
+        context.load_verify_locations(ca_file)
+    except OSError as error:
+        problem = f"enable_http's ca_file {str(ca_file)!r} must be a file of certificates in PEM format"
+        raise ConfigurationError(f"{problem}: {error.strerror}.") from None
+    return context
 
 
 def _climbs(path: str) -> bool:
@@ -46,10 +65,14 @@ def _climbs(path: str) -> bool:
 class Http:
     """The application's allow list and settings for requests."""
 
-    def __init__(self, allow: Iterable[str], timeout: float, proxy: str | None) -> None:
+    def __init__(
+        self, allow: Iterable[str], timeout: float, proxy: str | None, ca_file: str | PathLike[str] | None
+    ) -> None:
         self.allow = [self._entry(entry) for entry in allow]
         self.timeout = timeout
         self.proxy = proxy
+        self.verify = True if ca_file is None else _trusting(ca_file)
+        logging.getLogger("httpx").addFilter(_shorten_logged_url)
 
     @staticmethod
     def _entry(entry: str) -> httpx.URL:
@@ -76,7 +99,9 @@ class Http:
                 and not _climbs(url.path)
             ):
                 return
-        raise TaskRefused(f"{_address(url)} is not in enable_http's allow list.")
+        on_a_listed_host = any(_origin(entry) == _origin(url) for entry in self.allow)
+        what = f"This path of {address(url)}" if on_a_listed_host else address(url)
+        raise TaskRefused(f"{what} is not in enable_http's allow list.")
 
     def request(
         self,
@@ -88,6 +113,7 @@ class Http:
         json: Any = None,
         form: dict[str, _Scalar | list[_Scalar]] | None = None,
         body: str | None = None,
+        idempotent: bool | None = None,
     ) -> dict[str, Any]:
         """Sends a request, and gives the reply's `status`, `headers` and `body`."""
         if sum(content is not None for content in (json, form, body)) > 1:
@@ -98,10 +124,9 @@ class Http:
         for name, value in given.items():
             if name.lower() == "host" or not (name + value).isascii() or not (name + value).isprintable():
                 raise TaskRefused(f"The header {shown(name)} must be one line of ASCII, and not Host.")
-        with httpx.Client(timeout=self.timeout, proxy=self.proxy, trust_env=False) as client:
+        with httpx.Client(timeout=self.timeout, proxy=self.proxy, verify=self.verify, trust_env=False) as client:
             try:
                 target = httpx.URL(url)
-                # httpx logs each URL, so a password moves to a header first.
                 auth = httpx.BasicAuth(target.username, target.password) if target.userinfo else None
                 target = target.copy_with(userinfo=b"")
                 target = target.copy_merge_params(query) if query else target
@@ -111,23 +136,47 @@ class Http:
                 raise TaskRefused("'url' is not a valid URL.") from None
             if auth:
                 request = next(auth.auth_flow(request))
-            if ctx is not None and method in ("POST", "PATCH"):
+            if ctx is not None and method in _NOT_IDEMPOTENT:
                 request.headers.setdefault("Idempotency-Key", ctx.idempotency_key)
-            try:
-                return self._follow(client, request, given)
-            except httpx.LocalProtocolError:
-                raise TaskRefused("A name or value in 'headers' is not valid in HTTP.") from None
-            except httpx.HTTPError as error:
-                problem = f"{type(error).__name__}: {error}"
-                raise TaskFailed(f"{method} {_address(target)} failed with {problem}") from None
+            if idempotent is None:
+                idempotent = method not in _NOT_IDEMPOTENT
+            return self._send(client, request, given, idempotent)
 
-    def _follow(self, client: httpx.Client, request: httpx.Request, given: Iterable[str]) -> dict[str, Any]:
+    def _send(
+        self, client: httpx.Client, request: httpx.Request, given: Iterable[str], idempotent: bool
+    ) -> dict[str, Any]:
+        """Send the request. One that is not idempotent may be retried only if no server has acted on it."""
+        call, statuses = f"{request.method} {address(request.url)}", list[int]()
+        try:
+            reply = self._follow(client, request, given, statuses)
+        except httpx.LocalProtocolError:
+            raise TaskRefused("A name or value in 'headers' is not valid in HTTP.") from None
+        except httpx.HTTPError as error:
+            failure = TaskFailed(f"{call} failed with {type(error).__name__}: {error}{_advice(error)}")
+            unanswered = not isinstance(error, _NEVER_SENT)
+        except TaskFailed as error:
+            failure, unanswered = error, False
+        else:
+            if not idempotent:
+                effects.of_this_attempt().unrepeatable = call
+            return reply
+        may_have_acted = unanswered or any(status not in (307, 308, *replies.NOT_CARRIED_OUT) for status in statuses)
+        if may_have_acted and not idempotent:
+            raise TaskRefused(f"{str(failure).rstrip('.')}. {_NOT_SENT_AGAIN}")
+        raise failure
+
+    def _follow(
+        self, client: httpx.Client, request: httpx.Request, given: Iterable[str], statuses: list[int]
+    ) -> dict[str, Any]:
+        """Follow redirects to the reply, adding the status of each response to `statuses`."""
         deadline = time.monotonic() + self.timeout
         for _ in range(_MAX_REDIRECTS + 1):
             response = client.send(request, stream=True)
+            statuses.append(response.status_code)
             try:
+                _check_redirect(response)
                 if response.next_request is None:
-                    return _reply(response, deadline)
+                    return replies.read(response, deadline)
             finally:
                 response.close()
             request = response.next_request
@@ -137,26 +186,21 @@ class Http:
                 for name in given:
                     if not name.lower().startswith("content-"):
                         request.headers.pop(name, None)
-        raise TaskRefused(f"{_address(request.url)} came after more than {_MAX_REDIRECTS} redirects.")
+        raise TaskRefused(f"{address(request.url)} came after more than {_MAX_REDIRECTS} redirects.")
 
 
-def _reply(response: httpx.Response, deadline: float) -> dict[str, Any]:
-    call, status = f"{response.request.method} {_address(response.url)}", response.status_code
-    content = bytearray()
-    for chunk in response.iter_bytes():
-        content += chunk
-        if len(content) > _MAX_BODY:
-            raise TaskRefused(f"The reply to {call} is larger than the limit of {_MAX_BODY:,} bytes.")
-        if time.monotonic() > deadline:
-            raise TaskFailed(f"The reply to {call} took longer than enable_http's timeout.")
-    body: Any = content.decode(response.encoding or "utf-8", errors="replace")
-    if response.is_error:
-        failure = TaskFailed if response.is_server_error or status in _MAY_PASS else TaskRefused
-        raise failure(f"{call} was answered with {status}: {body[:300]!r}")
-    if content and response.headers.get("content-type", "").split(";")[0].strip().lower().endswith("json"):
-        try:
-            body = json_module.loads(content)
-        except (ValueError, RecursionError):
-            raise TaskRefused(f"The reply to {call} says that it is JSON, and is not.") from None
-    headers = {name: value for name, value in response.headers.items() if name != "set-cookie"}
-    return {"status": status, "headers": headers, "body": body}
+def _check_redirect(response: httpx.Response) -> None:
+    """Only a 303 says that the request was carried out, and that a GET fetches its result."""
+    method, status, following = response.request.method, response.status_code, response.next_request
+    answered = f"{method} {address(response.url)} was answered with {status}"
+    if following is None and status in (301, 302, 307, 308):
+        raise TaskRefused(f"{answered}, a redirect without a Location. Check 'url'.")
+    if following is not None and following.method != method and status != 303:
+        raise TaskRefused(
+            f"{answered}, a redirect to {address(following.url)} that would turn it into a GET without its content. "
+            "Write the final address in 'url': check https, the host and a last slash."
+        )
+
+
+def _advice(error: httpx.HTTPError) -> str:
+    return " For a private CA, give enable_http a ca_file." if "CERTIFICATE_VERIFY_FAILED" in str(error) else ""

@@ -6,19 +6,15 @@ run: the job's, or a branch's. A switch's tasks stay on its track. What runs in 
 
 from __future__ import annotations
 
-import ast
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
-from pydantic import BaseModel
-
-from orchestrator.pipelines.errors import ExpressionError
+from orchestrator.pipelines import credentials
 from orchestrator.pipelines.model import CeleryTask, Each, Fork, Parallel, Pipeline, SignalWait, StepTask, Switch
 from orchestrator.pipelines.naming import flow_name
-from orchestrator.pipelines.syntax import parse_expression, split
+from orchestrator.pipelines.syntax import variables_in
 from orchestrator_stores.columns import NAME_LENGTH
 
 OUTPUTS, END, UNWIND = "outputs", "end", "unwind"
@@ -37,11 +33,11 @@ class Place:
     choices: list[Place | None] = field(default_factory=list)  # a switch's first step for each branch with tasks
     tracks: list[Track] = field(default_factory=list)  # what it starts in parallel
 
-    @property
+    @cached_property
     def title(self) -> str:
         if self.closes:
             return f"end of {self.closes.title}"
-        return (self.task.label or self.task.type) if self.task else self.name
+        return credentials.in_label(self.task.label or self.task.type) if self.task else self.name
 
     @property
     def jumps(self) -> list[str]:
@@ -85,21 +81,7 @@ class Track:
     @cached_property
     def reads(self) -> frozenset[str]:
         """The variables that its expressions name, in NFC. A branch is given only these."""
-        return frozenset(unicodedata.normalize("NFC", name) for name in _names(self.tasks))
-
-
-def _names(value: Any) -> Iterator[str]:
-    if isinstance(value, BaseModel):
-        value = vars(value)
-    if isinstance(value, dict | list | tuple):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _names(member)
-    elif isinstance(value, str) and "${" in value:
-        try:
-            trees = [parse_expression(part).tree for is_expression, part in split(value) if is_expression]
-        except ExpressionError:  # text that is never evaluated, such as a script
-            return
-        yield from (node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name))
+        return frozenset(unicodedata.normalize("NFC", name) for name in variables_in(self.tasks))
 
 
 def lay_out(pipeline_id: str, pipeline: Pipeline) -> Track:

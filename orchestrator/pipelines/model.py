@@ -29,6 +29,7 @@ from orchestrator.pipelines.durations import DURATION_SCHEMA, Duration, parse_du
 from orchestrator.pipelines.expressions import Scope
 from orchestrator.pipelines.fields import Count, Fixed, Name, Text, evaluated, now_or_later
 from orchestrator.pipelines.inputs import SPELLINGS, InputType, bind_inputs, input_type
+from orchestrator.pipelines.syntax import variables_in
 from orchestrator.pipelines.values import as_text, same
 
 _INPUT_TYPES = [spelling for name in SPELLINGS for spelling in (name, name.title(), name.upper())]
@@ -317,7 +318,7 @@ class Pipeline(Node):
     def bind(self, given: Mapping[str, Any], scope: Scope | None = None) -> dict[str, Any]:
         """A job's first variables, or `InvalidInput` naming each input that is missing or wrong."""
         scope = scope or Scope({})
-        bind_inputs(self.inputs, given, scope)
+        bind_inputs(self.inputs, given, scope, lambda: variables_in(self))
         return dict(scope.variables)
 
     def result(self, scope: Scope) -> dict[str, Any]:

@@ -6,6 +6,8 @@ import ast
 import math
 import operator
 from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from orchestrator.pipelines.limits import Limits
@@ -21,6 +23,20 @@ from orchestrator.pipelines.values import (
     same,
     weigh,
 )
+
+_EXACT_DIGITS = 15  # a float holds every decimal of this many digits
+_LARGEST_EXACT_POWER = 100
+
+
+def _in_decimal(function: Callable[..., Any], *operands: Any) -> Any:
+    """Calculate with numbers as they are written, so that 19.99 * 100 is 1999 and not just below it.
+
+    A longer fraction, such as the result of 1 / 3, is rounded already, and binary arithmetic suits it better.
+    """
+    fractions = [Decimal(repr(operand)) for operand in operands if isinstance(operand, float)]
+    if not fractions or any(len(each.as_tuple().digits) > _EXACT_DIGITS or each.is_infinite() for each in fractions):
+        return function(*operands)
+    return float(function(*(Fraction(repr(operand)) for operand in operands)))
 
 
 def _mismatch(sign: str, *operands: Any) -> ValueError:
@@ -39,7 +55,7 @@ def _arithmetic(sign: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def apply(limits: Limits, *operands: Any) -> Any:
         if not all(map(is_number, operands)):
             raise _mismatch(sign, *operands)
-        return function(*operands)
+        return function(*operands) if sign == "**" else _in_decimal(function, *operands)
 
     return apply
 
@@ -58,7 +74,9 @@ def _ordering(sign: str, function: Callable[[Any, Any], Any]) -> Callable[..., A
 def _add(limits: Limits, left: Any, right: Any) -> Any:
     if all(isinstance(operand, str) and not _is_words(operand) for operand in (left, right)):
         raise ValueError("+ got two texts that spell numbers. Add them with int() or float(), or join with concat()")
-    if kind_of(left) == kind_of(right) and (is_number(left) or isinstance(left, str | list)):
+    if is_number(left) and is_number(right):
+        return _in_decimal(operator.add, left, right)
+    if kind_of(left) == kind_of(right) and isinstance(left, str | list):
         return left + right
     if (_is_words(left) and is_number(right)) or (is_number(left) and _is_words(right)):
         return as_text(left) + as_text(right)
@@ -67,7 +85,7 @@ def _add(limits: Limits, left: Any, right: Any) -> Any:
 
 def _multiply(limits: Limits, left: Any, right: Any) -> Any:
     if is_number(left) and is_number(right):
-        return left * right
+        return _in_decimal(operator.mul, left, right)
     repeated, times = (right, left) if is_number(left) else (left, right)
     if type(times) is not int or not (_is_words(repeated) or isinstance(repeated, list)):
         raise _mismatch("*", left, right)
@@ -78,6 +96,8 @@ def _multiply(limits: Limits, left: Any, right: Any) -> Any:
 def _power(base: Any, exponent: Any) -> Any:
     if abs(base) > 1 and exponent * math.log2(abs(base)) > MAX_INTEGER_BITS:
         raise ValueError(NUMBER_TOO_LARGE)
+    if isinstance(exponent, int) and abs(exponent) <= _LARGEST_EXACT_POWER:
+        return _in_decimal(operator.pow, base, exponent)
     return base**exponent
 
 

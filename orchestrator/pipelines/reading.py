@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from ruamel.yaml.reader import ReaderError
 from orchestrator.errors import nearest
 from orchestrator.pipelines.errors import Fault, InvalidPipeline
 from orchestrator.pipelines.limits import DEFAULT_LIMITS, Limits
+from orchestrator.pipelines.syntax_faults import syntax_fault
 from orchestrator.pipelines.values import shown
 
 _WORDS = {
@@ -28,7 +29,9 @@ _WORDS = {
 # Digits with a leading zero are a postcode or an account, whose zeros must survive.
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,299})|0o[0-7]{1,200}|0x[0-9a-fA-F]{1,200}")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,299})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_PASTED_SPACE = re.compile(r"^ *(?:- +)?(?:[\w-]+:|-)?([\u00a0\u3000])")
+# A comment has a space after its `#`. These are an order's number, a channel or a colour.
+_CUT_SHORT = re.compile(r"[ \t]+(#(?:[^\s#]| [0-9]).{0,40})")
+_COLON = re.compile(r"\s*:")
 _TAGS = {"str": str, "int": int, "float": float, "bool": bool, "null": type(None), "seq": list, "map": dict}
 
 
@@ -42,6 +45,24 @@ class Document:
     warnings: list[Fault] = field(default_factory=list)
     # By id of a list or dict: itself (which keeps the id in use), its line and its members' lines.
     places: dict[int, tuple[object, int, dict[Any, int]]] = field(default_factory=dict)
+    # By id of a list or dict, and key: how a number or a boolean without quotes was written.
+    spellings: dict[tuple[int, str | int], str] = field(default_factory=dict)
+
+    def spelling(self, container: object, key: str | int) -> str | None:
+        """How a member was written, if YAML has read it as a number or a boolean."""
+        return self.spellings.get((id(container), key))
+
+    def copy(self, value: Any) -> Any:
+        """A copy with the same lines and spellings. One anchor's value may be text in one place and not in another."""
+        if not isinstance(value, dict | list):
+            return value
+        copied = value.copy()
+        self.places[id(copied)] = (copied, *self.places[id(value)][1:])
+        for key in value if isinstance(value, dict) else range(len(value)):
+            copied[key] = self.copy(value[key])
+            if written := self.spelling(value, key):
+                self.spellings[id(copied), key] = written
+        return copied
 
     def line(self, container: object, key: object = None) -> int:
         """The line of a member of a list or mapping, or else of the container itself."""
@@ -49,13 +70,15 @@ class Document:
         return members.get(key, own)
 
 
-def read_yaml(source: str | bytes, limits: Limits = DEFAULT_LIMITS) -> Document:
-    """Read one YAML 1.2 document, or raise `InvalidPipeline`."""
+def read_yaml(
+    source: str | bytes, limits: Limits = DEFAULT_LIMITS, count_faults: Callable[[str], int] = lambda text: 0
+) -> Document:
+    """Read one YAML 1.2 document, or raise `InvalidPipeline`. `count_faults` helps to find a wrong indentation."""
     text = _decode(source, limits)
     try:
         return replace(_Builder(text, limits).build(), text=text)
     except MarkedYAMLError as error:
-        raise InvalidPipeline([_syntax_fault(error, text)]) from None
+        raise InvalidPipeline([syntax_fault(error, text, count_faults)]) from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise _refusal(line, f"Remove the control character U+{error.character:04X}.") from None
@@ -82,25 +105,6 @@ def _size_limit(limits: Limits) -> str:
     return f"the limit of {limits.max_pipeline_bytes:,} bytes (max_pipeline_bytes). Split it into subflows."
 
 
-def _syntax_fault(error: MarkedYAMLError, text: str) -> Fault:
-    mark = error.problem_mark or error.context_mark
-    lines = text.split("\n")
-    index = min(mark.line, len(lines) - 1)
-    written = lines[index]
-    if "\t" in written[: mark.column + 1] and (written.startswith("\t") or "\\t" in str(error.problem)):
-        return Fault(index + 1, "YAML does not allow a tab here. Use spaces.")
-    # A key that is followed by such a space runs on into the next line, where the parser then stops.
-    for near in (index, max(index - 1, 0)):
-        if space := _PASTED_SPACE.search(lines[near]):
-            return Fault(near + 1, f"U+{ord(space[1]):04X} looks like a space, but not to YAML. Retype it.")
-    message = f"This is not valid YAML: {error.problem}"
-    if error.context and error.context_mark:
-        message += f" ({error.context} that starts on line {error.context_mark.line + 1})"
-    if "${" in written:
-        return Fault(index + 1, f"{message}. Put quotes around a value that holds an expression.")
-    return Fault(index + 1, f"{message}. Check the indentation and the quotes.")
-
-
 def _plain_scalar(text: str) -> Any:
     if text in _WORDS:
         return _WORDS[text]
@@ -118,6 +122,7 @@ class _Builder:
         self.document = Document()
         self.events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
         self.anchors: dict[str, tuple[Any, int, int]] = {}
+        self.anchored_spellings: dict[str, str | None] = {}
         self.size = len(text.encode())
         self.deepest = 0
         self.line = 1
@@ -136,9 +141,9 @@ class _Builder:
     def next(self) -> Any:
         try:
             event = next(self.events)
-        except (AssertionError, ValueError, OverflowError) as error:
+        except (AssertionError, ValueError, OverflowError):
             # The parser lets these escape for a version such as %YAML 1.9 and an escape such as \UFFFFFFFF.
-            raise _refusal(self.line, f"This is not valid YAML: {error}.") from None
+            raise _refusal(self.line, "This is not valid YAML. Check a \\U escape or a %YAML line here.") from None
         self.line, self.position = event.start_mark.line + 1, event.end_mark.index
         return event
 
@@ -166,6 +171,7 @@ class _Builder:
         if event.tag not in (None, "!"):
             value = self.tagged(value, event.tag, line)
         if event.anchor:
+            self.anchored_spellings[event.anchor] = self.spelling(event, value)
             written = len(self.text[event.start_mark.index : self.position].encode())
             self.anchors[event.anchor] = (value, written + self.size - size_before, self.deepest - depth)
         self.deepest = max(self.deepest, deepest_before)
@@ -180,7 +186,46 @@ class _Builder:
         if self.size > self.limits.max_pipeline_bytes:
             raise _refusal(self.line, f"Aliases expand the pipeline past {_size_limit(self.limits)}")
         self.reach(depth + height)
+        return self.document.copy(value)
+
+    def member(self, container: Any, key: str | int, event: Any, depth: int) -> Any:
+        """The value that starts with this event, noting how it was written."""
+        value = self.node(event, depth)
+        if written := self.spelling(event, value):
+            self.document.spellings[id(container), key] = written
+        if isinstance(event, events.ScalarEvent) and event.style is None and isinstance(value, str):
+            if key != "type":
+                self.warn_if_cut(event.end_mark)
+            if event.end_mark.line > event.start_mark.line:
+                self.warn_if_entry_is_swallowed(event)
         return value
+
+    def spelling(self, event: Any, value: Any) -> str | None:
+        if isinstance(event, events.AliasEvent):
+            return self.anchored_spellings[event.anchor]
+        return str(event.value) if isinstance(value, int | float) and event.tag is None else None
+
+    def warn(self, line: int, message: str) -> None:
+        self.document.warnings.append(Fault(line, message))
+
+    def warn_if_cut(self, mark: Any, index: int | None = None) -> None:
+        if cut := _CUT_SHORT.match(self.text, index or mark.index):
+            message = f"{shown(cut[1])} is read as a comment. If it is part of the value, put quotes around the value."
+            self.warn(mark.line + 1, message)
+
+    def warn_if_entry_is_swallowed(self, event: Any) -> None:
+        lines = self.text[event.start_mark.index : event.end_mark.index].split("\n")
+        for number, line in enumerate(lines[1:], event.start_mark.line + 2):
+            if line.lstrip().startswith("- "):
+                self.warn(number, "This line is read as more of the text above it. Check its indentation.")
+
+    def warn_if_value_is_lost(self, key: Any) -> None:
+        """For a key without a value."""
+        if colon := _COLON.match(self.text, key.end_mark.index):
+            self.warn_if_cut(key.end_mark, colon.end())
+        else:
+            message = f"{shown(key.value)} is read as a key. Inside {{ }}, put quotes around a value with a comma."
+            self.warn(key.end_mark.line + 1, message)
 
     def scalar(self, event: Any) -> Any:
         if event.style is None and event.tag not in ("!", "tag:yaml.org,2002:str"):
@@ -207,7 +252,7 @@ class _Builder:
         lines = {}
         while not isinstance(event := self.next(), events.SequenceEndEvent):
             lines[len(items)] = self.line
-            items.append(self.node(event, depth))
+            items.append(self.member(items, len(items), event, depth))
         return items, lines
 
     def mapping(self, depth: int) -> tuple[Any, dict[Any, int]]:
@@ -219,7 +264,9 @@ class _Builder:
             is_scalar = isinstance(event, events.ScalarEvent)
             if is_scalar and not isinstance(key, str):
                 key = event.value
-            value = self.node(self.next(), depth)
+            value = self.member(members, str(key), self.next(), depth)
+            if value is None and is_scalar:
+                self.warn_if_value_is_lost(event)
             if not isinstance(key, str):
                 self.fault(line, "A key must be text. Quote a value that starts with a brace or a bracket.")
             elif key in lines:
@@ -235,4 +282,6 @@ class _Builder:
             for key, value in source.items():
                 if key not in members:
                     members[key], lines[key] = value, self.document.line(source, key)
+                    if written := self.document.spelling(source, key):
+                        self.document.spellings[id(members), key] = written
         return members, lines

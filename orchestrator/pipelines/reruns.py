@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 
 from orchestrator import starting
 from orchestrator.definition import Seed
 from orchestrator.engine import Engine
 from orchestrator.errors import InvalidTransition
+from orchestrator.hiding import Secrets
 from orchestrator.reading import not_found
 from orchestrator.writing import writing
 from orchestrator_stores import checkpoints, queries
-from orchestrator_stores.records import Entry, RunRow
+from orchestrator_stores.records import INHERITED, Entry, RunRow
 
 
 def rerun(engine: Engine, old: RunRow, seed: Seed, by: str | None, *, once: bool) -> RunRow:
     """Start `seed` with the old job's hero, key, context and queue, and link the two in their histories."""
     seed = replace(seed, queue=(old.home or {}).get("queue"), priority=old.priority)
-    fields = {name: getattr(old, name) for name in ("context", "hero_type", "hero_id", "hero_model", "run_key")}
+    fields = {name: getattr(old, name) for name in (*INHERITED, "hero_type", "hero_id", "hero_model", "run_key")}
+    # An input that was secret stays masked, even if the latest version does not mark it.
+    if hidden := Secrets(old).within(json.loads(seed.state), json.loads(old.context or "{}")):
+        fields["hidden"] = json.dumps(sorted(hidden))
     with writing(engine, None) as unit:
         # The lock keeps a second rerun, and pruning, waiting. A caller's transaction may lock no run.
         if not unit.joined and checkpoints.lock(unit.connection, old.id) is None:

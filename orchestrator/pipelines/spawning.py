@@ -19,6 +19,7 @@ from orchestrator.pipelines.job import Job
 from orchestrator.pipelines.layout import Place, Track
 from orchestrator.pipelines.model import CeleryTask, Each, Parallel, StepTask, Subflow
 from orchestrator.pipelines.values import shown, weigh
+from orchestrator.results import LargeResults
 from orchestrator_stores import jobs
 from orchestrator_stores.records import RunRow
 
@@ -97,6 +98,8 @@ def gather(task: StepTask, ctx: StepContext, attempt: Attempt) -> Any:
     if task.type == "each":
         return None
     results = ctx.results
+    if isinstance(results, LargeResults):
+        raise TaskRefused("The results cannot be saved: they are larger than max_state_bytes. Use 'each', not 'map'.")
     try:
         weigh(results, attempt.scope.limits)
     except ValueError as error:

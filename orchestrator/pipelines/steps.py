@@ -12,12 +12,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from uuid import UUID, uuid5
 
-from orchestrator import names
+from orchestrator import names, redaction
 from orchestrator.context import StepContext
-from orchestrator.coroutines import run_to_end
 from orchestrator.errors import StepTimeout
 from orchestrator.machine import position
-from orchestrator.pipelines import joblog, spawning
+from orchestrator.pipelines import credentials, joblog, secrets, spawning
 from orchestrator.pipelines.attempt import Attempt
 from orchestrator.pipelines.errors import Diverted
 from orchestrator.pipelines.expressions import Scope
@@ -112,7 +111,7 @@ class Step:
 
     def receive(self, job: Job, ctx: StepContext) -> StepResult:
         assert ctx.signal is not None
-        return self._wake(job, ctx, ctx.signal.payload, self._label(self._attempt(job, ctx).scope))
+        return self._wake(job, ctx, ctx.signal.payload, self._label(self._attempt(job, ctx).scope, ctx))
 
     def spawn(self, job: Job, ctx: StepContext) -> StepResult:
         task = self._task
@@ -173,20 +172,32 @@ class Step:
         began, timeout = time.monotonic(), ctx._run.timeout
 
         def wait(awaitable: Awaitable[Any]) -> Any:
-            return run_to_end(awaitable, timeout and max(timeout - (time.monotonic() - began), 0))
+            left = timeout and max(timeout - (time.monotonic() - began), 0)
+            return ctx._engine.host.run_async(ctx, awaitable, left)
 
         catalog = self._compiled.catalog
-        scope = Scope(job.names, ctx.now, catalog.limits)
+
+        def find_secret(name: str) -> str:
+            value = secrets.require(catalog.handlers.find_secret, name)
+            ctx._secrets.add(secrets.forms(value))
+            return value
+
+        if self._compiled.credentials:
+            ctx._secrets.add(self._compiled.credentials)
+        scope = Scope(job.names, ctx.now, catalog.limits, find_secret)
         return Attempt(catalog.handlers, scope, lambda place: HookContext(ctx, prefix + place) if place else ctx, wait)
 
     def _begin(self, job: Job, ctx: StepContext) -> tuple[Attempt, str | None]:
         joblog.task_started(ctx._run)
         attempt = self._attempt(job, ctx)
-        return attempt, self._label(attempt.scope)
+        return attempt, self._label(attempt.scope, ctx)
 
-    def _label(self, scope: Scope) -> str | None:
-        label = self._task.label
-        return label and names.storable(as_text(scope.render(label)), _LABEL_LENGTH)
+    def _label(self, scope: Scope, ctx: StepContext) -> str | None:
+        """On one line, since the lines after it in the history's `detail` are what the task printed."""
+        if not self._task.label:
+            return None
+        text = redaction.scrub(as_text(scope.render(self._task.label)), ctx._secrets.texts())
+        return " ".join(credentials.in_label(names.storable(text, _LABEL_LENGTH)).splitlines())
 
     def _wake(self, job: Job, ctx: StepContext, result: Any, label: str | None) -> StepResult:
         attempt = self._attempt(job, ctx)

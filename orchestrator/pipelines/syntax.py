@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel
+
 from orchestrator.errors import nearest
 from orchestrator.pipelines.errors import ExpressionError
 from orchestrator.pipelines.functions import FUNCTIONS, check_call
@@ -112,6 +114,39 @@ def parse_expression(source: str) -> Expression:
         raise refusal(source, error) from None
 
 
+def _nodes_in(value: Any) -> Iterator[ast.AST]:
+    if isinstance(value, BaseModel):
+        value = vars(value)
+    if isinstance(value, dict | list | tuple):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _nodes_in(member)
+    elif isinstance(value, str) and "${" in value:
+        try:
+            trees = [parse_expression(part).tree for is_expression, part in split(value) if is_expression]
+        except ExpressionError:  # text that is never evaluated, such as a script
+            return
+        for tree in trees:
+            yield from ast.walk(tree)
+
+
+def variables_in(value: Any) -> Iterator[str]:
+    """The variables that the expressions in a value, or in a model, name."""
+    # A walk comes to a call or an object before the names in it that are a function or a key.
+    not_variables: set[ast.AST | None] = set()
+    for node in _nodes_in(value):
+        if isinstance(node, ast.Call):
+            not_variables.add(node.func)
+        elif isinstance(node, ast.Dict):
+            not_variables.update(node.keys)
+        elif isinstance(node, ast.Name) and node not in not_variables:
+            yield node.id
+
+
+def uses_secret(value: Any) -> bool:
+    """Whether an expression in a value calls `secret()`."""
+    return any(isinstance(node, ast.Call) and getattr(node.func, "id", "") == "secret" for node in _nodes_in(value))
+
+
 def _to_python(source: str) -> tuple[str, dict[str, Any]]:
     """Swap names and literals for placeholders: Python refuses `from`, and rewrites full-width letters."""
     tokens: list[str] = []
@@ -137,6 +172,11 @@ def _to_python(source: str) -> tuple[str, dict[str, Any]]:
     return " ".join(tokens), words
 
 
+def _is_secret_name(node: ast.AST) -> bool:
+    name = node.value if isinstance(node, ast.Constant) else None
+    return isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_]+", name) is not None
+
+
 def _restore(node: Any, words: dict[str, Any], depth: int) -> Any:
     if depth > MAX_NESTING:
         raise RecursionError
@@ -159,4 +199,7 @@ def _restore(node: Any, words: dict[str, Any], depth: int) -> Any:
         if node.func.id not in FUNCTIONS:
             raise ValueError(f"there is no function {shown(node.func.id)}.{nearest(node.func.id, FUNCTIONS)}")
         check_call(node.func.id, len(node.args))
+        # A name from a variable would let a caller choose among the worker's secrets.
+        if node.func.id == "secret" and not _is_secret_name(node.args[0]):
+            raise ValueError("write the secret's name in quotes, with letters, digits and _, as in secret('shop_key')")
     return node

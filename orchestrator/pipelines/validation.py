@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.errors import nearest
+from orchestrator.pipelines import credentials, spelling
+from orchestrator.pipelines.builtin import uppercase, variable
 from orchestrator.pipelines.errors import ExpressionError, Fault, Findings, InvalidPipeline, TaskRefused
 from orchestrator.pipelines.handlers import TASK_KEYS, Evaluation, Handler, explain
 from orchestrator.pipelines.inputs import CONVERSIONS, SPELLINGS
@@ -18,6 +20,7 @@ from orchestrator.pipelines.limits import DEFAULT_LIMITS, Limits
 from orchestrator.pipelines.model import (
     ENGINE_TASKS,
     BaseTask,
+    Case,
     CeleryTask,
     Each,
     HandlerTask,
@@ -25,16 +28,27 @@ from orchestrator.pipelines.model import (
     Input,
     Node,
     Pipeline,
+    Sleep,
+    Subflow,
+    Switch,
 )
 from orchestrator.pipelines.reading import Document, read_yaml
 from orchestrator.pipelines.registry import Handlers
-from orchestrator.pipelines.syntax import has_expression, parse_expression, split
+from orchestrator.pipelines.syntax import has_expression, parse_expression, split, uses_secret
 from orchestrator.pipelines.values import shown
+from orchestrator.pipelines.variables import unknown_variables
 
 _TAKE_NAME = "x-types-that-take-name"
+_TEXT_KEYS = ("label", "name", "node", "pipelineId", "signal", "task")
+_STORED_SECRET = (
+    "A secret cannot be used here, because this value is saved in the database. "
+    "Use secret() in a parameter of the task that needs it."
+)
 _SHAPES = {
     "tuple_type": "it must be a list, with '- ' before each entry",
     "model_type": "it must be a mapping of keys to values",
+    "bool_parsing": "it must be true or false",
+    "bool_type": "it must be true or false",
     "too_long": "it takes one entry. Put all of its tasks under one 'tasks'",
 }
 
@@ -50,17 +64,35 @@ def parse_pipeline(
     >>> parse_pipeline("tasks: [{type: core/pass}]", Handlers()).tasks[0].type
     'core/pass'
     """
-    return pipeline_of(read_yaml(source, limits), handlers, stored=stored)
+    return pipeline_of(read_pipeline(source, handlers, limits), handlers, stored=stored)
+
+
+def read_pipeline(source: str | bytes, handlers: Handlers, limits: Limits) -> Document:
+    """`read_yaml`, using what the language allows to tell which line is indented wrongly."""
+    return read_yaml(source, limits, partial(_count_faults, handlers, limits))
+
+
+def _count_faults(handlers: Handlers, limits: Limits, text: str) -> int:
+    try:
+        pipeline_of(read_yaml(text, limits), handlers)
+    except InvalidPipeline as error:
+        return len(error.faults)
+    return 0
 
 
 def check_pipeline(source: str | bytes, handlers: Handlers, limits: Limits = DEFAULT_LIMITS) -> Findings:
     """The faults and the warnings of a pipeline's text, each in the order of the lines."""
     document, faults = Document(), []
     try:
-        document = read_yaml(source, limits)
-        pipeline_of(document, handlers)
+        document = read_pipeline(source, handlers, limits)
+        document.warnings += unknown_variables(pipeline_of(document, handlers), document, handlers)
     except InvalidPipeline as error:
         faults = error.faults
+    line, position = 1, 0
+    for start, _ in credentials.find(document.text):
+        line, position = line + document.text.count("\n", position, start), start
+        message = "This looks like a credential. Keep it on the workers, and write ${secret('name')} in its place."
+        document.warnings.append(Fault(line, message))
     return Findings(faults, sorted(set(document.warnings)))
 
 
@@ -108,7 +140,9 @@ def _branches(task: dict[str, Any]) -> list[Any]:
 def _locate(error: ErrorDetails, document: Document) -> Fault:
     path = [part for part in error["loc"] if not str(part).startswith("<")]
     node, line = document.data, document.line(document.data)
-    for part in path:
+    for position, part in enumerate(path):
+        if part == "output" and isinstance(node, dict) and node.get("output") is None and "name" in node:
+            part = path[position] = "name"
         if not (part in node if isinstance(node, dict) else isinstance(node, list) and type(part) is int):
             break
         line, node = document.line(node, part), node[part]
@@ -137,14 +171,18 @@ class _Inspector:
 
     def __call__(self, model: type[Node], written: dict[str, Any]) -> dict[str, Any]:
         keys = _keys(model)
+        handler = self.handlers.get(str(written.get("type")))
+        if not self.stored:
+            self.settle_spellings(model, written, handler)
         # A key with nothing after it counts as left out, except where null is a value like any other.
         known = {k: v for k, v in written.items() if k in keys and (v is not None or k in ("key", "value"))}
         others = {key: value for key, value in written.items() if key not in keys}
-        handler = self.handlers.get(str(written.get("type")))
         if issubclass(model, BaseTask) and "name" in others and written.get("type") not in self.taking_name:
             known.setdefault("output", others.pop("name"))
         for key in () if self.stored else model.evaluates:
             self.expressions(written, key)
+            if uses_secret(written.get(key)):
+                self.fault(written, key, _STORED_SECRET)
         if model.one_of and sum(key in known for key in model.one_of) != 1:
             self.fault(written, None, "Give either {!r} or {!r}.".format(*model.one_of))
         if model in (HandlerTask, InlineTask):
@@ -167,11 +205,47 @@ class _Inspector:
             self.fault(written, "itemVar", "'itemVar' and 'itemIndex' need different names.")
         return known
 
+    def settle_spellings(self, model: type[Node], written: dict[str, Any], handler: Handler | None) -> None:
+        """Decide for each number whether it was meant as text."""
+        document, keys = self.document, _keys(model)
+        schemas = dict.fromkeys(model.evaluates, spelling.UNTYPED)
+        schemas |= {key: spelling.TEXT for key in _TEXT_KEYS if key in keys}
+        definitions = {}
+        if model in (HandlerTask, InlineTask) and handler:
+            properties, definitions = handler.schema.get("properties", {}), handler.schema.get("$defs", {})
+            schemas |= {key: properties.get(key, spelling.UNTYPED) for key in written if key not in keys}
+        elif model is Sleep:
+            schemas |= {"millis": spelling.NUMBER, "duration": spelling.NUMBER}
+        elif model is Case:
+            # Two texts match only if they are the same, and a number matches any text that spells it.
+            spelling.keep_number_as_text(document, written, "key", always=True)
+        elif model is Switch:
+            spelling.keep_number_as_text(document, written, "expression")
+        elif model is Input and SPELLINGS.get(str(written.get("type")).lower()) == "string":
+            schemas["default"] = spelling.TEXT
+        elif model is Input and SPELLINGS.get(str(written.get("type")).lower()) in ("integer", "number"):
+            schemas["default"] = spelling.NUMBER
+        elif model is Input:
+            spelling.keep_number_as_text(document, written, "default")
+        elif model is Subflow:
+            # As from a form: the subflow's own types convert the text.
+            given = written.get("inputs")
+            for part in given if isinstance(given, list) else [given]:
+                if isinstance(part, dict):
+                    for name in part:
+                        spelling.keep_number_as_text(document, part, name)
+        for key, schema in schemas.items():
+            if key in written:
+                spelling.settle(document, written, key, schema, definitions)
+
     def fault(self, container: object, key: object, message: str) -> None:
         self.document.faults.append(Fault(self.document.line(container, key), message))
 
     def unknown(self, written: dict[str, Any], key: str, message: str, choices: Collection[str]) -> None:
-        self.fault(written, key, message + (nearest(key, choices) or f" The keys are {', '.join(choices)}."))
+        hint = nearest(key, choices) or f" The keys are {', '.join(choices)}."
+        if any(key in _keys(model) for model in (Pipeline, Input, Case, *ENGINE_TASKS.values())):
+            hint = f" It belongs elsewhere, so check its indentation.{hint}"
+        self.fault(written, key, message + hint)
 
     def expressions(self, container: Any, key: str | int) -> None:
         value = container.get(key) if isinstance(container, dict) else container[key]
@@ -211,6 +285,8 @@ class _Inspector:
             elif key not in handler.parameters and not handler.takes_any:
                 choices = (*handler.parameters, *_keys(InlineTask if inline else HandlerTask))
                 self.unknown(written, key, f"{kind!r} has no parameter {shown(key)}.", choices)
+        if handler.function in (variable, uppercase) and uses_secret(params):
+            self.fault(written, "value", _STORED_SECRET)
         for name, message in handler.check(params):
             self.fault(written, name, message)
 

@@ -55,6 +55,27 @@ def as_decimal(value: Any) -> Decimal | None:
     return None
 
 
+def fits_a_float(written: str) -> bool:
+    """Whether a float keeps every digit of a number that is written so."""
+    number = float(written)
+    return math.isfinite(number) and Decimal(repr(number)) == as_decimal(written)
+
+
+def exact_number(written: str) -> float | str:
+    """A JSON fraction as a float or, if that would round it, as its text."""
+    return float(written) if fits_a_float(written) else written
+
+
+def unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. Raises `ValueError` for a name that is there twice, of which `json` would keep the last."""
+    members: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in members:
+            raise ValueError(f"the name {shown(name)} is there twice")
+        members[name] = value
+    return members
+
+
 def as_number(value: Any) -> Decimal:
     number = as_decimal(value)
     if number is None or not math.isfinite(number):
@@ -76,20 +97,24 @@ def as_boolean(value: Any) -> bool:
     return truth
 
 
+def _truth_of(text: str) -> bool | None:
+    return _TRUTH.get(text.strip().lower()) if len(text) <= _LONGEST_SPELLING else None
+
+
 def same(left: Any, right: Any) -> bool:
     """Equality in which text equals the number or boolean that it spells, since forms send only text."""
     if isinstance(right, str):
         left, right = right, left
     if isinstance(left, str) and isinstance(right, bool):
-        return len(left) <= _LONGEST_SPELLING and left.strip().lower() == as_text(right)
+        return _truth_of(left) is right and not left.strip().isdigit()  # "1" spells a number, which is no boolean
     if isinstance(left, str) and is_number(right):
         return as_decimal(left) == as_decimal(right)
     return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)
 
 
 def holds(condition: Any) -> bool:
-    """Whether a value counts as true. A form's "false" equals false, so it must not quietly pass for true."""
-    if isinstance(condition, str) and same(condition, False):
+    """Whether a value counts as true. A form's "no" equals false, so it must not quietly pass for true."""
+    if isinstance(condition, str) and _truth_of(condition) is False:
         raise ValueError(f"the text {shown(condition)} is no condition. Give the input a type, or use boolean()")
     return bool(condition)
 

@@ -15,7 +15,7 @@ from orchestrator.engine import Engine
 from orchestrator.errors import InvalidInput, RunNotFound
 from orchestrator.facade import Orchestrator
 from orchestrator.options import one_of
-from orchestrator.pipelines import naming
+from orchestrator.pipelines import credentials, naming
 from orchestrator.pipelines.joblog import task_id
 from orchestrator.pipelines.syntax import has_expression
 from orchestrator.snapshots import Run
@@ -176,7 +176,10 @@ def _label(flows: Orchestrator, row: jobs.TaskRow, evaluated: Sequence[str | Non
     """As it was written, until an attempt has got far enough to record it with its expressions evaluated."""
     definition = flows.pipelines.find(row.flow, row.version)
     written: str | None = definition.source.places[row.step].task.label if definition else None
-    return next(filter(None, evaluated), written) if has_expression(written) else written
+    detail = next(filter(None, evaluated), None)
+    if detail and has_expression(written):
+        return detail.partition("\n")[0]
+    return written and credentials.in_label(written)
 
 
 def _error(flows: Orchestrator, row: jobs.TaskRow, attempts: Sequence[Any]) -> str | None:

@@ -7,13 +7,15 @@ from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl
 from uuid import uuid4
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request
+from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic.alias_generators import to_camel
 
 from orchestrator.errors import InvalidInput
 from orchestrator.facade import Orchestrator
+from orchestrator.pipelines.inputs import WrittenNumber
 from orchestrator.pipelines.saved import SavedPipeline
+from orchestrator.pipelines.values import exact_number, unique_members
 from orchestrator.web.access import Access
 
 _TRIGGERS = {"1": "manual", "2": "cron", "3": "every", "4": "at"}
@@ -72,7 +74,6 @@ class Config(Camel):
     workflow_id: str
     workflow_name: str | None
     version: int
-    revision: str
     trigger: str
     scheduler: str
     timezone: str | None
@@ -82,6 +83,7 @@ class Config(Camel):
     """Null in a list."""
     created_at: datetime
     updated_at: datetime
+    revision: str
 
 
 class LineWarning(Camel):
@@ -137,12 +139,15 @@ async def _body_fields(request: Request) -> Iterable[tuple[str, Any]]:
     if kind != _JSON:
         raise HTTPException(415, f"Send the inputs as {_FORM}, {_MULTIPART} or {_JSON}.")
     try:
-        values = json.loads(body)
+        values = json.loads(body, parse_float=exact_number, object_pairs_hook=unique_members)
+    except UnicodeError:
+        raise InvalidInput("The body is not UTF-8. Send JSON in UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"The body is not JSON: {error}.") from None
     if not isinstance(values, dict):
         raise InvalidInput("The body must be a JSON object, of workflowId and the inputs.")
-    return values.items()
+    spelt = json.loads(body, parse_float=str)
+    return [(name, WrittenNumber(spelt[name]) if isinstance(value, float) else value) for name, value in values.items()]
 
 
 async def _parameters(request: Request) -> dict[str, Any]:
@@ -194,11 +199,16 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
         flows.pipelines.delete(workflowId, expect_revision=expectRevision)
 
     @router.post("/run", openapi_extra=_RUN_REQUEST)
-    def run_job(inputs: Annotated[dict[str, Any], Depends(_parameters)]) -> Started:
-        """Start a job, without waiting for it. Every parameter but `workflowId` is an input."""
+    def run_job(
+        inputs: Annotated[dict[str, Any], Depends(_parameters)], idempotency_key: Annotated[str | None, Header()] = None
+    ) -> Started:
+        """Start a job, without waiting for it. Every parameter but `workflowId` is an input.
+
+        A request that repeats an `Idempotency-Key` gets the job that the first one started.
+        """
         if "workflowId" not in inputs:
             raise InvalidInput(f"workflowId is missing. Send it in the query or a form, or with Content-Type {_JSON}.")
-        return Started(job_id=flows.pipelines.start(inputs.pop("workflowId"), inputs).id)
+        return Started(job_id=flows.pipelines.start(inputs.pop("workflowId"), inputs, dedupe=idempotency_key).id)
 
     @router.post("/job/{jobId}/rerun")
     def rerun_job(jobId: str, request: Request) -> Started:

@@ -43,6 +43,27 @@ def test_validate_names_the_file_and_line_of_each_fault(cli):
     assert [fault["line"] for fault in cli.json("pipeline", "validate", "bad.yaml", code=2)] == [2, 4]
 
 
+def test_a_warning_is_shown_and_stops_nothing(cli):
+    text = "tasks:\n- type: io/print\n  text: ${nmae}\n"
+    checked = cli("pipeline", "validate", "-", input=text)
+    assert (checked.stdout[:20], checked.stderr) == ("-:3: warning: 'nmae'", "0 faults and 1 warning in 1 file.\n")
+    assert "warning: 'nmae'" in cli("pipeline", "add", "-", "--id", "job", input=text).stderr
+
+
+def test_a_pipeline_is_turned_off_and_on_rerun_and_deleted(cli, flows):
+    cli("pipeline", "add", "Month end.yaml")
+    job = flows.pipelines.start("Month-end", {"n": 1})
+    flows.cancel(job.id, force=True)
+    cli("pipeline", "deactivate", "Month-end")
+    assert not flows.pipelines.get("Month-end").active
+    cli("pipeline", "activate", "Month-end")
+    again = flows.get(cli("pipeline", "rerun", job.id).stdout.strip())
+    assert again.state["inputs"] == {"n": 1}
+    flows.cancel(again.id, force=True)
+    cli("pipeline", "delete", "Month-end")
+    assert cli.json("pipeline", "list") == []
+
+
 def test_the_schema_has_the_applications_handlers(cli, flows):
     flows.handler("shop/tax")(lambda net: net)
     assert "shop/tax" in json.dumps(json.loads(cli("pipeline", "schema").stdout))

@@ -40,8 +40,8 @@ def test_a_credential_is_masked_and_the_lines_keep_their_numbers(text):
 @pytest.mark.parametrize(
     "text",
     [
-        "headers:\n  Authorization: Bearer ${secrets.shop}\n  Idempotency-Key: order-1",
-        "url: https://me:${secrets.shop}@api.test:8443/v1/getCustomerOrders/${id}?token=${token}",
+        "headers:\n  Authorization: Bearer ${secret('shop')}\n  Idempotency-Key: order-1",
+        "url: https://me:${secret('shop')}@api.test:8443/v1/getCustomerOrders/${id}?token=${token}",
         "inputs: [{name: password, secret: true, required: true}]",
         "cases: [{key: paid, value: 1}]\nauthor: Ada\nmaxTokens: 100\ntokenUrl: https://api.test/token",
         'script: login --password "$PASSWORD"',

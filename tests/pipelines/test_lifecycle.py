@@ -1,9 +1,13 @@
 """Stale saves, turning a pipeline off, deleting it, and running a job's inputs again."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from celery import Celery
 
+from orchestrator import Orchestrator
 from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, UnknownFlow
 from orchestrator.pipelines import PipelineChanged
 from orchestrator.testing import Harness
@@ -81,6 +85,35 @@ def test_a_deleted_pipeline_starts_nothing_and_its_id_can_be_saved_again(flows, 
     again = catalog.save("job", giving("new"), expect_version=0)
     assert (again.version, again.trigger, again.name) == (2, "manual", None)
     assert h.speedrun(catalog.start("job").id).result == {"value": "new"}
+
+
+def test_a_job_of_an_inactive_or_deleted_pipeline_is_not_restarted(flows, catalog, h):
+    catalog.save("job", giving(1))
+    job = catalog.start("job")
+    flows.cancel(job.id)
+    h.drain()
+    for stop, words in ((lambda id: catalog.set_active(id, False), "not active"), (catalog.delete, "deleted")):
+        stop("job")
+        for again in (flows.restart, catalog.rerun):
+            with pytest.raises(InvalidTransition, match=words):
+                again(job.id)
+
+
+def test_two_saves_of_one_revision_have_one_winner_on_each_database(database_url):
+    flows = Orchestrator(Celery(broker="memory://", set_as_current=False), database_url)
+    flows.migrate()
+    catalog = flows.pipelines
+    read = catalog.save("job", giving(1), every="1h")
+
+    def save(name):
+        with contextlib.suppress(PipelineChanged):
+            return catalog.save("job", name=name, expect_revision=read.revision)
+
+    with ThreadPoolExecutor(4) as pool:
+        (won,) = filter(None, pool.map(save, "abcd"))
+    catalog.delete("job", expect_revision=won.revision)
+    assert catalog.save("job", giving(2), expect_version=0).version == 2
+    flows.engine.database.close()
 
 
 def test_a_rerun_gives_the_latest_version_the_jobs_inputs_and_key(flows, catalog, h):

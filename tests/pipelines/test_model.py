@@ -24,7 +24,7 @@ def test_the_default_is_one_retry_after_a_second(parse):
 
 @pytest.mark.parametrize(
     ("value", "index"),
-    [("1", 0), (1.0, 0), ("no", 1), (True, 2), ("true", 2), (2, 3), (False, None), (0, None)],
+    [("1", 0), (1.0, 0), ("no", 1), (True, 2), ("true", 2), (2, 3), (False, 1), (0, None)],
 )
 def test_a_switch_takes_the_first_key_that_matches(task, value, index):
     cases = ", ".join(f"{{key: {key}, value: x}}" for key in ("1", "no", "true", "'2'", "1"))

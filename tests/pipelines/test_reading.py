@@ -66,7 +66,7 @@ def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later():
         ("tasks:\n  - type: core/pass\n  \tlabel: x\n", 3, "tab"),
         ("a:\u00a01\nb: 2\n", 1, "U+00A0"),
         ("a: 1\nb: [${x}]\n", 2, "quotes around"),
-        ("a: 1\nb: 'open\nc: 2\n", 4, "starts on line 2"),
+        ("a: 1\nb: 'open\nc: 2\n", 2, "is not closed"),
         ("a: 1\n---\nb: 2\n", 3, "second YAML document"),
         ("a: &base 1\nb: *bsae\n", 2, "Did you mean 'base'?"),
         ("a: &loop [*loop]\n", 1, "anchor"),

@@ -1,4 +1,8 @@
 import json
+import os
+import select
+import subprocess
+import sys
 
 import pytest
 
@@ -41,6 +45,23 @@ def test_a_caller_cannot_choose_the_names_of_variables(handlers, faults):
 def test_the_first_failing_command_fails_the_task(bash):
     with pytest.raises(TaskFailed, match=r"status 3\. no stock"):
         bash("echo no stock >&2; (exit 3) | cat; echo carried on")
+
+
+def test_a_value_in_env_keeps_its_spelling(handlers, perform):
+    handlers.enable_shell()
+    assert perform("{type: shell/bash, script: echo $A $B, env: {A: 1.10, B: +49}}") == "1.10 +49"
+
+
+def test_a_script_and_what_it_started_die_with_their_worker(tmp_path):
+    os.mkfifo(tmp_path / "held")
+    script = f"exec >{tmp_path}/held; sleep 60 & timeout 60 bash -c 'echo started; sleep 60'"
+    program = "import sys; from orchestrator.pipelines.shell import Shell; Shell(600, {}).bash(sys.argv[1])"
+    with subprocess.Popen([sys.executable, "-c", program, script]) as worker, (tmp_path / "held").open("rb") as held:
+        assert held.readline() == b"started\n"
+        worker.kill()
+        # The pipe ends only once every process that holds it has ended.
+        assert select.select([held], [], [], 30)[0] == [held]
+        assert held.read() == b""
 
 
 def test_endless_output_is_refused(bash):

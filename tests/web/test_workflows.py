@@ -27,6 +27,53 @@ def test_a_config_is_saved_and_its_reply_can_be_sent_back(client):
     assert [(each["workflowId"], each["version"]) for each in client.get(CONFIG).json()] == [("count", 2)]
 
 
+def test_a_stale_save_or_delete_is_refused(client):
+    read = client.post(CONFIG, json=SAVED).json()["revision"]
+    client.post(CONFIG, json={"workflowId": "count", "activeYn": "N"})
+    assert client.post(CONFIG, json={**SAVED, "expectRevision": read}).status_code == 409
+    assert client.delete(f"{CONFIG}/count?expectRevision={read}").status_code == 409
+    assert client.delete(f"{CONFIG}/count").status_code == 204
+    assert client.get(f"{CONFIG}/count").status_code == 404
+
+
+def test_a_job_is_rerun_and_can_be_read_after_its_pipeline_is_deleted(client, h):
+    client.post(CONFIG, json=SAVED)
+    old = h.speedrun(client.post(RUN, json={"workflowId": "count", "count": 5}).json()["jobId"])
+    client.post(CONFIG, json={**SAVED, "pipeline": TEXT + "\n"})
+    new = h.speedrun(client.post(f"/api/v1/wfw/job/{old.id}/rerun").json()["jobId"])
+    client.delete(f"{CONFIG}/count")
+    job = client.get(f"/api/v1/wfw/job/{new.id}").json()
+    assert (job["version"], job["inputs"], job["taskCount"]) == (2, {"count": 5}, 1)
+
+
+def test_a_read_only_server_gives_no_written_credential(client, connect, h):
+    text = "tasks: [{type: core/var, label: 'token=hunter3', value: {Authorization: Bearer hunter2}, output: a}]"
+    saved = client.post(CONFIG, json={**SAVED, "pipeline": text, "description": "ftp://me:hunter4@files.test"}).json()
+    assert [warning["line"] for warning in saved["warnings"]] == [1]
+    assert client.get(f"{CONFIG}/count").json()["pipeline"] == text
+    job = h.speedrun(client.post(RUN, json={"workflowId": "count"}).json()["jobId"])
+    reader = connect(read_only=True)
+    for path in (CONFIG, f"{CONFIG}/count", f"/api/v1/wfw/job/{job.id}", f"/api/v1/runs/{job.id}", "/api/v1/runs"):
+        shown = reader.get(path).text
+        assert ("hunter" in shown, "[redacted]" in shown) == (False, True), path
+
+
+def test_a_json_body_loses_no_digit_and_no_name(client, flows):
+    client.post(CONFIG, json={**SAVED, "pipeline": "inputs: [{name: v, type: string}]\ntasks: [{type: core/pass}]"})
+    body = '{"workflowId": "count", "v": 3.10, "n": 3.10, "deep": [12345678901234567.89]}'
+    job_id = client.post(RUN, content=body.encode("utf-16"), headers=AS_JSON).json()["jobId"]
+    assert flows.get(job_id).state["inputs"] == {"v": "3.10", "n": 3.1, "deep": ["12345678901234567.89"]}
+    assert "twice" in client.post(RUN, content=body.replace('"n"', '"v"'), headers=AS_JSON).json()["message"]
+
+
+def test_a_repeated_idempotency_key_gets_the_first_job(client):
+    client.post(CONFIG, json=SAVED)
+    first, again, other = (
+        client.post(RUN, json={"workflowId": "count"}, headers={"Idempotency-Key": key}).json() for key in "aab"
+    )
+    assert first == again != other
+
+
 def test_an_absent_id_is_made(client):
     made = client.post(CONFIG, json={"pipeline": TEXT}).json()["workflowId"]
     assert client.post(RUN, data={"workflowId": made}).status_code == 200
