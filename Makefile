@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint chaos simulate bench
+.PHONY: demo test test-drivers test-mysql lint chaos simulate bench
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/checkout.py
@@ -10,6 +10,17 @@ demo: $(VENV)/.base
 # Most tests wait on other processes, so more of them run at once than there are cores.
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
+
+# The oldest SQLAlchemy that is supported, with the drivers that it picks for a URL that names none.
+test-drivers: $(VENV)/.dev $(VENV)/other-drivers
+	PYTHONPATH=$(abspath $(VENV)/other-drivers) TEST_OTHER_DRIVERS=1 $(BIN)/python -m pytest -n 4 \
+		tests/stores/test_conformance.py tests/stores/test_drivers.py tests/stores/test_stuck_connections.py \
+		-k "not sqlite" $(ARGS)
+
+# MySQL itself in place of MariaDB. TEST_MYSQLD names its program.
+test-mysql: $(VENV)/.dev
+	$(BIN)/python -m tests.rig.with_mysql $(BIN)/python -m pytest -n 4 --dist loadfile -k mysql \
+		$(or $(ARGS),tests/stores tests/transactions/test_step_session.py tests/transactions/test_joining.py)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,6 +40,9 @@ bench: $(VENV)/.dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/other-drivers: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ sqlalchemy==2.0.40 psycopg2-binary mysqlclient
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .

@@ -15,17 +15,18 @@ _POSTGRES_STARTED = "CAST(extract(epoch FROM pg_postmaster_start_time()) AS text
 _POSTGRES_SELF = f"SELECT pg_backend_pid(), {_POSTGRES_STARTED}, current_setting('transaction_read_only') = 'on'"
 _POSTGRES_OTHERS = f"""
     SELECT pid, {_POSTGRES_STARTED}, application_name,
-        state NOT LIKE 'idle%' AND coalesce(wait_event, '') NOT IN ('ClientRead', 'ClientWrite'),
-        coalesce(clock_timestamp() - state_change < interval '1 second', false)
+        coalesce(state, '') NOT LIKE 'idle%' AND coalesce(wait_event, '') NOT IN ('ClientRead', 'ClientWrite'),
+        coalesce(extract(epoch FROM clock_timestamp() - state_change), 0)
     FROM pg_stat_activity
     WHERE usename = session_user AND datname = current_database() AND pid <> pg_backend_pid()
 """
 _MYSQL_SELF = """
     SELECT CONNECTION_ID(), (SELECT host FROM information_schema.processlist WHERE id = CONNECTION_ID()), @@read_only
 """
+# `time` counts the seconds that have begun, so it may be nearly one too many.
 _MYSQL_OTHERS = """
-    SELECT id, host, NULL, command <> 'Sleep', time < 1 FROM information_schema.processlist
-    WHERE id <> CONNECTION_ID() AND db = DATABASE()
+    SELECT id, host, NULL, command <> 'Sleep', time - 1 FROM information_schema.processlist
+    WHERE id <> CONNECTION_ID() AND user = SUBSTRING_INDEX(USER(), '@', 1)
 """
 
 
@@ -44,13 +45,13 @@ class Identity:
 
 @dataclass(frozen=True, slots=True)
 class Backend:
-    """What a backend is doing. `just_changed` is true if it began or ended a statement within the last second."""
+    """What a backend is doing. It began or ended a statement at least `seconds` ago."""
 
     id: int
     origin: str
     name: str | None
     working: bool
-    just_changed: bool
+    seconds: float
 
 
 def identify(raw: Any, driver: str) -> Identity:
@@ -66,14 +67,14 @@ def identify(raw: Any, driver: str) -> Identity:
 
 
 def others(raw: Any, driver: str) -> list[Backend]:
-    """The other backends that use this database. On PostgreSQL this begins a transaction."""
+    """The other backends of this user. On PostgreSQL this begins a transaction."""
     if driver in LIBPQ:
         # A role that the connection has assumed may not see or end the backends of the user who logged in.
         raw.rollback()
         raw.autocommit = False
         _fetch(raw, "SELECT set_config('role', 'none', true)")
     rows = _fetch(raw, _POSTGRES_OTHERS if driver in LIBPQ else _MYSQL_OTHERS)
-    return [Backend(pid, origin, name, bool(working), bool(recent)) for pid, origin, name, working, recent in rows]
+    return [Backend(pid, origin, name, bool(working), float(seconds)) for pid, origin, name, working, seconds in rows]
 
 
 def end(raw: Any, driver: str, backend: Backend) -> None:

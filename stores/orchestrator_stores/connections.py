@@ -75,7 +75,11 @@ def make_engine(target: Target, ping_after: float) -> sa.Engine:
     try:
         if isinstance(target, sa.Engine) and backend != "sqlite" and not target.dialect.is_async:
             connect = _with_connect_timeout(target)
-            options.update(pool=_pool_like(target.pool, connect), execution_options=target.get_execution_options())
+            # An isolation level would turn autocommit off, and every write would be rolled back.
+            shared = {
+                name: value for name, value in target.get_execution_options().items() if name != "isolation_level"
+            }
+            options.update(pool=_pool_like(target.pool, connect), execution_options=shared)
         else:
             wanted = CONNECT_ARGUMENTS.get(url.get_driver_name(), {})
             arguments = {name: value for name, value in wanted.items() if name not in url.query}

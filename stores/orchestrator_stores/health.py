@@ -44,6 +44,7 @@ def watch_connections(engine: sa.Engine, where: str, connect: Callable[[], sa.Po
         _watch_method(engine.dialect, name, watchdog, lambda cursor: cursor.connection)
     for name in _ON_CONNECTION:
         _watch_method(engine.dialect, name, watchdog, _driver_connection)
+    _defer_loss_when_setting_isolation(engine.dialect, watchdog)
 
     # First, because SQLAlchemy's own first queries fail obscurely in some encodings.
     @sa.event.listens_for(engine, "connect", insert=True)
@@ -65,6 +66,8 @@ def watch_connections(engine: sa.Engine, where: str, connect: Callable[[], sa.Po
     def reset(raw: Any, record: Any, _: Any) -> None:
         link = record.info[_LINK]
         link.patient, link.name = False, None
+        if link.lost:
+            raise sa.exc.InvalidatePoolError(cause_of(link.lost))
         # Opened during a failover, it would fail its next write, however long after.
         if link.identity.read_only and time.monotonic() - record.info[_OPENED] > _READ_ONLY_KEPT_FOR:
             raise sa.exc.DisconnectionError("The connection is read-only")
@@ -88,6 +91,22 @@ def _watch_method(dialect: sa.Dialect, name: str, watchdog: Watchdog, connection
         return watchdog.watch(connection_of(first), method, first, *arguments, **options)
 
     setattr(dialect, name, watched)
+
+
+def _defer_loss_when_setting_isolation(dialect: Any, watchdog: Watchdog) -> None:
+    """On MySQL this is a statement, and SQLAlchemy would let its error out raw and keep the lost connection."""
+    set_level = dialect.set_isolation_level
+
+    def set_isolation_level(connection: Any, level: str) -> None:
+        try:
+            set_level(connection, level)
+        except dialect.loaded_dbapi.Error as error:
+            link = watchdog.links.get(id(_driver_connection(connection)))
+            if link is None or not dialect.is_disconnect(error, connection, None):
+                raise
+            link.lost = error
+
+    dialect.set_isolation_level = set_isolation_level
 
 
 def _driver_connection(connection: Any) -> Any:

@@ -47,13 +47,15 @@ class Link:
     """One open connection.
 
     A `patient` one is cut only on the server's word, never because the server cannot be asked. `name` is the
-    application name of its transaction, by which its backend is found behind a pooler.
+    application name of its transaction, by which its backend is found behind a pooler. `lost` is an error that
+    the next call must raise.
     """
 
     descriptor: int
     identity: Identity | None = None
     patient: bool = False
     name: str | None = None
+    lost: Exception | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -83,6 +85,8 @@ class Watchdog:
         link = self.links.get(id(raw))
         if link is None:
             return call(*arguments, **options)
+        if link.lost:
+            raise link.lost
         return self._watch_link(link, call, *arguments, **options)
 
     def _watch_link(self, link: Link, call: Callable[..., T], *arguments: Any, **options: Any) -> T:
@@ -163,7 +167,7 @@ class Watchdog:
             backend = _backend_of(wait.link, found)
             if _may_be_working(wait.link, backend, found):
                 wait.quiet, wait.ask_after = 0, max(wait.ask_after, _ASK_AGAIN_AFTER)
-            elif backend is None or not backend.just_changed:
+            elif backend is None or backend.seconds > TICK_SECONDS:  # or its answer may be on the way
                 self._note_progress(wait)
                 if wait.quiet >= wait.ask_after and self._cut(wait) and backend is not None:
                     abandoned.append(backend)
@@ -200,7 +204,7 @@ def _may_be_working(link: Link, backend: Backend | None, found: list[Backend]) -
         return backend.working
     if link.identity and link.identity.pooled:
         # Any slow statement may be this connection's.
-        return any(other.working and not other.just_changed for other in found)
+        return any(other.working and other.seconds > TICK_SECONDS for other in found)
     return False
 
 

@@ -16,9 +16,10 @@ Databases  Fixtures `postgres_url`, `mysql_url`, `sqlite_url`, and `database_url
            and TEST_MYSQL_URL name the servers; TEST_ORACLE_URL adds Oracle.
 Servers    Fixtures `redis_server`, `postgres_server`, `rabbitmq_server` (one node a session, flushed between
            tests), `pgbouncer_url`, `silent_port`; classes `RedisServer`, `PostgresServer`, `RabbitMQServer`,
-           `PgBouncer`. They have `url`, `port`, `start`, `stop`, `kill` (a crash), `restart`, `freeze` and
-           `thaw`; brokers also `flush`. TEST_DOCKER=1 puts `redis_server` in pytest-celery's container.
+           `MySQLServer`, `PgBouncer`. They have `url`, `port`, `start`, `stop`, `kill` (a crash), `restart`, `freeze`
+           and `thaw`; brokers also `flush`. TEST_DOCKER=1 puts `redis_server` in pytest-celery's container.
 Networks   `Proxy(server.url)` has a `url` of its own, and `silence` (a stuck proxy), `cut` and `redirect`.
+           `tests.rig.outages` makes a database read-only or full.
 Workers    Get CELERY_BROKER_URL and ORCHESTRATOR_DATABASE (`setup.env`). They have `ready`, `logs`,
            `wait_for_log`, `kill`, `children`, `kill_child`, `freeze`, `thaw`, `stop` (warm), `wait`,
            `start` and `restart`. A failing test shows what they logged.
@@ -35,13 +36,14 @@ from tests.rig.ports import free_port, listening, silent_listener
 from tests.rig.process import ROOT, Process
 from tests.rig.proxy import Proxy
 from tests.rig.requirements import require, require_program
-from tests.rig.servers import PgBouncer, PostgresServer, RabbitMQServer, RedisServer
+from tests.rig.servers import MySQLServer, PgBouncer, PostgresServer, RabbitMQServer, RedisServer
 from tests.rig.waiting import eventually
 from tests.rig.workers import Setup, Worker
 
 __all__ = [
     "DATABASES",
     "ROOT",
+    "MySQLServer",
     "PgBouncer",
     "PostgresServer",
     "Process",

@@ -9,6 +9,7 @@ from functools import cache
 from sqlalchemy import MetaData, NullPool, create_engine, inspect, make_url, text
 from sqlalchemy.exc import DBAPIError
 
+from tests.rig.drivers import with_driver
 from tests.rig.requirements import require
 
 _SERVERS = {
@@ -41,14 +42,15 @@ def _unique_name():
 
 
 def _url(server, name):
-    return server.url.set(database=name).render_as_string(hide_password=False)
+    return with_driver(server.url).set(database=name).render_as_string(hide_password=False)
 
 
 @contextmanager
-def postgres_database():
+def postgres_database(encoding="UTF8"):
     """Yield the URL of a new PostgreSQL database: `with postgres_database() as url: ...`."""
     server, name = require(*_reach("TEST_POSTGRES_URL")), _unique_name()
-    _execute(server, f"CREATE DATABASE {name} TEMPLATE template0 ENCODING 'UTF8'")
+    locale = "" if encoding == "UTF8" else "LOCALE 'C'"
+    _execute(server, f"CREATE DATABASE {name} TEMPLATE template0 ENCODING '{encoding}' {locale}")
     try:
         yield _url(server, name)
     finally:

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -13,10 +14,13 @@ class _Link:
 
     def __init__(self, client, server, silent):
         self.client, self.server, self.silent = client, server, silent
+        self.rate = None
 
     def copy(self, source, destination):
         with suppress(OSError):
-            while data := source.recv(65536):
+            while data := source.recv(2048 if self.rate else 65536):
+                if self.rate:
+                    time.sleep(len(data) / self.rate)
                 if not self.silent:
                     destination.sendall(data)
         # A stuck proxy does not pass on the end of a connection either.
@@ -43,6 +47,7 @@ class Proxy:
         self.url = url.replace(parts.netloc, f"{login}{at}{HOST}:{self.port}", 1)
         self._links, self._lock = [], threading.Lock()
         self._silences_new = False
+        self.most_open = 0
         self.redirect(url)
 
     @property
@@ -68,6 +73,12 @@ class Proxy:
     def restore(self):
         """Let new connections work again after `silence(new=True)`."""
         self._silences_new = False
+
+    def throttle(self, *, bytes_per_second):
+        """Slow the open connections down."""
+        with self._lock:
+            for link in self._links:
+                link.rate = bytes_per_second
 
     def cut(self):
         """Close every open connection, at both ends."""
@@ -101,6 +112,7 @@ class Proxy:
         with self._lock:
             link = _Link(client, server, self._silences_new)
             self._links.append(link)
+            self.most_open = max(self.most_open, len(self._links))
         threading.Thread(target=self._serve, args=(link,), daemon=True).start()
 
     def _serve(self, link):

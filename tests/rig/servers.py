@@ -114,6 +114,44 @@ class PostgresServer(Server):
         super().teardown()
 
 
+class MySQLServer(Server):
+    """A MariaDB, or the MySQL that TEST_MYSQLD names: `with MySQLServer(max_connections=20) as db: db.url`.
+
+    `url` is that of an ordinary user, to whom `read_only` applies, and `admin_url` is root's.
+    """
+
+    def __init__(self, **settings):
+        program = os.environ.get("TEST_MYSQLD") or require_program("mariadbd")
+        self.port, self.folder = free_port(), _new_folder()
+        self.url = f"mysql+pymysql://shop@{HOST}:{self.port}/shop"
+        self.admin_url = f"mysql+pymysql://root@{HOST}:{self.port}"
+        self._data = Path(settings.pop("datadir", self.folder / "data"))
+        common = ["--no-defaults", f"--datadir={self._data}", "--innodb-buffer-pool-size=32M"]
+        if os.environ.get("TEST_MYSQLD"):
+            common += [f"--user={getpass.getuser()}", "--innodb-redo-log-capacity=8M"]
+            self._install = [program, *common, "--initialize-insecure"]
+            settings = {"mysqlx": "off", "skip_log_bin": None, "performance_schema": "off", **settings}
+        else:
+            common += [f"--user={getpass.getuser()}", "--innodb-log-file-size=8M"]
+            self._install = [require_program("mariadb-install-db"), *common, "--auth-root-authentication-method=normal"]
+            self._install.append("--skip-test-db")
+        script = self.folder / "init.sql"
+        script.write_text(
+            "CREATE DATABASE IF NOT EXISTS shop;\n"
+            f"CREATE USER IF NOT EXISTS shop@'{HOST}';\n"
+            f"GRANT ALL ON shop.* TO shop@'{HOST}';\n"
+        )
+        settings = {"bind_address": HOST, "port": self.port, "socket": self.folder / "socket", **settings}
+        command = [program, *common, f"--init-file={script}"]
+        command += [f"--{key}" if value is None else f"--{key}={value}" for key, value in settings.items()]
+        super().__init__(command, name="mysql", cwd=self.folder, ready_log="ready for connections")
+
+    def start(self, wait=True):
+        if not (self._data / "mysql").exists():
+            _run(self._install, cwd=self.folder)
+        return super().start(wait)
+
+
 class PgBouncer(Server):
     """PgBouncer in transaction mode before a database: `with PgBouncer(postgres_url) as pool: pool.url`."""
 
