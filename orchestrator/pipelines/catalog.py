@@ -305,7 +305,7 @@ class Pipelines:
         return pipeline_of(_stored_document(connection, id, version), self.handlers, stored=True)
 
     def _timetable(self, row: PipelineRow) -> Timetable:
-        return triggers.timetable_of(row, self.engine.app.conf.timezone or "UTC")
+        return triggers.timetable_of(row, self.engine.timezone)
 
     def _reschedule(
         self, connection: sa.Connection, old: PipelineRow, row: PipelineRow, pipeline: Pipeline, now: datetime

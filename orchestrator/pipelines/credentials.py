@@ -101,6 +101,8 @@ def values_in(data: Any) -> set[str]:
     """The credentials in a pipeline's values, to be masked wherever a job repeats one."""
     found: set[str] = set()
     for node, is_named in _scalars(_as_node(data), False, "", set()):
+        if len(node.value) < _SHORTEST_FOLLOWED:
+            continue
         found.update(node.value[start:end] for start, end in _by_pattern(node.value))
         if is_named and not _NO_CREDENTIAL.fullmatch(node.value):
             found.add(node.value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
 
 from orchestrator.errors import DefinitionError, InvalidInput
 from orchestrator.pipelines.durations import parse_duration
@@ -24,7 +24,7 @@ def as_stored(when: When) -> str:
     return " ".join(when.split())
 
 
-def timetable_of(row: PipelineRow, default_zone: str) -> Timetable:
+def timetable_of(row: PipelineRow, default_zone: str | tzinfo) -> Timetable:
     """Raises `InvalidInput`."""
     when, zone = row.trigger_when or "", row.timezone or default_zone
     try:
