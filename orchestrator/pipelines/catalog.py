@@ -27,7 +27,7 @@ from orchestrator.pipelines.limits import Limits
 from orchestrator.pipelines.model import Input, Pipeline, Subflow
 from orchestrator.pipelines.reading import Document
 from orchestrator.pipelines.registry import Handlers
-from orchestrator.pipelines.saved import PipelineChanged, SavedPipeline, SavedVersion, revision_of, saved_pipeline
+from orchestrator.pipelines.saved import SavedPipeline, SavedVersion, check_unchanged, saved_pipeline
 from orchestrator.pipelines.validation import as_stored, check_pipeline, parse_pipeline, pipeline_of, read_pipeline
 from orchestrator.scheduling import Schedule
 from orchestrator.snapshots import Run, snapshot
@@ -106,7 +106,7 @@ class Pipelines:
         now = self.engine.database.now()
         with self.engine.database.transaction() as connection:
             old = store.lock(connection, id, now)
-            _check_unchanged(connection, old, expect_version, expect_revision)
+            check_unchanged(connection, old, expect_version, expect_revision)
             if not (document or old.version):
                 raise UnknownFlow(f"There is no pipeline {id!r}. Save it first.")
             version = store.last_version(connection, id) + 1 if document else old.version
@@ -134,7 +134,7 @@ class Pipelines:
             raise InvalidTransition(reason)
         now = self.engine.database.now()
         with self.engine.database.transaction() as connection:
-            _check_unchanged(connection, store.lock(connection, id, now), None, expect_revision)
+            check_unchanged(connection, store.lock(connection, id, now), None, expect_revision)
             store.delete(connection, id)
             schedules.forget(connection, naming.flow_name(id))
 
@@ -226,7 +226,7 @@ class Pipelines:
             raise InvalidTransition(reason)
         row = self._row(id)
         with self.engine.database.connect() as connection:
-            _check_unchanged(connection, row, None, expect_revision)
+            check_unchanged(connection, row, None, expect_revision)
         seed = self._seed(row, JobCodec(self.engine).load(old.state or "", old.version).inputs, 0)
         return snapshot(reruns.rerun(self.engine, old, seed, names.actor(by), once=once))
 
@@ -332,19 +332,6 @@ def _stored_document(connection: sa.Connection, id: str, version: int) -> Docume
 
 def _inactive(row: PipelineRow) -> str:
     return f"The pipeline {row.id!r} is not active, so it starts no jobs. Activate it first."
-
-
-def _check_unchanged(connection: sa.Connection, row: PipelineRow, version: int | None, revision: str | None) -> None:
-    """Raise `PipelineChanged` unless the row has this version and this revision. None matches any."""
-    if version in (None, row.version) and revision in (None, revision_of(row)):
-        return
-    if not row.version:
-        raise PipelineChanged(f"The pipeline {row.id!r} has been deleted, or was never saved.")
-    current = saved_pipeline(row, store.read_version(connection, row.id, row.version))
-    if version not in (None, row.version):
-        message = f"The pipeline {row.id!r} is at version {row.version}, not {version}. Read it again."
-        raise PipelineChanged(message, current)
-    raise PipelineChanged(f"The pipeline {row.id!r} has changed since it was read. Read it again.", current)
 
 
 def _number(row: PipelineRow, version: int | None) -> int:

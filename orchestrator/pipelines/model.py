@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from datetime import timedelta
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -50,6 +51,12 @@ class Node(BaseModel):
     def _inspect(cls, written: Any, info: ValidationInfo) -> Any:
         # The context notes faults instead of raising them, which would hide those of the members.
         return info.context(cls, written) if info.context and isinstance(written, dict) else written
+
+
+@cache
+def keys_of(model: type[Node]) -> tuple[str, ...]:
+    """The keys that a mapping of this kind may have, as they are written."""
+    return tuple(field.alias or name for name, field in model.model_fields.items() if name != "params")
 
 
 class Input(Node):

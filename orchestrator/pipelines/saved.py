@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from datetime import datetime
 
+import sqlalchemy as sa
 from pydantic import BaseModel
 
 from orchestrator.errors import InvalidTransition
 from orchestrator.pipelines import credentials
 from orchestrator_stores.columns import digest
-from orchestrator_stores.pipelines import PipelineRow, VersionRow
+from orchestrator_stores.pipelines import PipelineRow, VersionRow, read_version
 
 
 class SavedPipeline(BaseModel, frozen=True):
@@ -57,6 +58,19 @@ class PipelineChanged(InvalidTransition):
 def revision_of(row: PipelineRow) -> str:
     settings = (row.name, row.description, row.trigger_kind, row.trigger_when, row.timezone, str(bool(row.active)))
     return digest(str(row.version), str(row.updated_at.timestamp()), *settings)[:16]
+
+
+def check_unchanged(connection: sa.Connection, row: PipelineRow, version: int | None, revision: str | None) -> None:
+    """Raise `PipelineChanged` unless the row has this version and this revision. None matches any."""
+    if version in (None, row.version) and revision in (None, revision_of(row)):
+        return
+    if not row.version:
+        raise PipelineChanged(f"The pipeline {row.id!r} has been deleted, or was never saved.")
+    current = saved_pipeline(row, read_version(connection, row.id, row.version))
+    if version not in (None, row.version):
+        message = f"The pipeline {row.id!r} is at version {row.version}, not {version}. Read it again."
+        raise PipelineChanged(message, current)
+    raise PipelineChanged(f"The pipeline {row.id!r} has changed since it was read. Read it again.", current)
 
 
 def saved_pipeline(row: PipelineRow, version: VersionRow | None = None) -> SavedPipeline:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -28,9 +28,7 @@ from orchestrator.pipelines.model import (
     Input,
     Node,
     Pipeline,
-    Sleep,
-    Subflow,
-    Switch,
+    keys_of,
 )
 from orchestrator.pipelines.reading import Document, read_yaml
 from orchestrator.pipelines.registry import Handlers
@@ -39,7 +37,6 @@ from orchestrator.pipelines.values import shown
 from orchestrator.pipelines.variables import unknown_variables
 
 _TAKE_NAME = "x-types-that-take-name"
-_TEXT_KEYS = ("label", "name", "node", "pipelineId", "signal", "task")
 _STORED_SECRET = (
     "A secret cannot be used here, because this value is saved in the database. "
     "Use secret() in a parameter of the task that needs it."
@@ -153,11 +150,6 @@ def _locate(error: ErrorDetails, document: Document) -> Fault:
     return Fault(line, f"{subject}: {explain(error, _SHAPES.get(error['type']))}")
 
 
-@cache
-def _keys(model: type[Node]) -> tuple[str, ...]:
-    return tuple(field.alias or name for name, field in model.model_fields.items() if name != "params")
-
-
 class _Inspector:
     """Sees each mapping before its model does, notes what a model cannot say, and hands on the known keys."""
 
@@ -170,10 +162,10 @@ class _Inspector:
             self.taking_name = document.data.get(_TAKE_NAME, self.taking_name)
 
     def __call__(self, model: type[Node], written: dict[str, Any]) -> dict[str, Any]:
-        keys = _keys(model)
+        keys = keys_of(model)
         handler = self.handlers.get(str(written.get("type")))
         if not self.stored:
-            self.settle_spellings(model, written, handler)
+            spelling.settle_mapping(self.document, model, written, handler)
         # A key with nothing after it counts as left out, except where null is a value like any other.
         known = {k: v for k, v in written.items() if k in keys and (v is not None or k in ("key", "value"))}
         others = {key: value for key, value in written.items() if key not in keys}
@@ -205,45 +197,12 @@ class _Inspector:
             self.fault(written, "itemVar", "'itemVar' and 'itemIndex' need different names.")
         return known
 
-    def settle_spellings(self, model: type[Node], written: dict[str, Any], handler: Handler | None) -> None:
-        """Decide for each number whether it was meant as text."""
-        document, keys = self.document, _keys(model)
-        schemas = dict.fromkeys(model.evaluates, spelling.UNTYPED)
-        schemas |= {key: spelling.TEXT for key in _TEXT_KEYS if key in keys}
-        definitions = {}
-        if model in (HandlerTask, InlineTask) and handler:
-            properties, definitions = handler.schema.get("properties", {}), handler.schema.get("$defs", {})
-            schemas |= {key: properties.get(key, spelling.UNTYPED) for key in written if key not in keys}
-        elif model is Sleep:
-            schemas |= {"millis": spelling.NUMBER, "duration": spelling.NUMBER}
-        elif model is Case:
-            # Two texts match only if they are the same, and a number matches any text that spells it.
-            spelling.keep_number_as_text(document, written, "key", always=True)
-        elif model is Switch:
-            spelling.keep_number_as_text(document, written, "expression")
-        elif model is Input and SPELLINGS.get(str(written.get("type")).lower()) == "string":
-            schemas["default"] = spelling.TEXT
-        elif model is Input and SPELLINGS.get(str(written.get("type")).lower()) in ("integer", "number"):
-            schemas["default"] = spelling.NUMBER
-        elif model is Input:
-            spelling.keep_number_as_text(document, written, "default")
-        elif model is Subflow:
-            # As from a form: the subflow's own types convert the text.
-            given = written.get("inputs")
-            for part in given if isinstance(given, list) else [given]:
-                if isinstance(part, dict):
-                    for name in part:
-                        spelling.keep_number_as_text(document, part, name)
-        for key, schema in schemas.items():
-            if key in written:
-                spelling.settle(document, written, key, schema, definitions)
-
     def fault(self, container: object, key: object, message: str) -> None:
         self.document.faults.append(Fault(self.document.line(container, key), message))
 
     def unknown(self, written: dict[str, Any], key: str, message: str, choices: Collection[str]) -> None:
         hint = nearest(key, choices) or f" The keys are {', '.join(choices)}."
-        if any(key in _keys(model) for model in (Pipeline, Input, Case, *ENGINE_TASKS.values())):
+        if any(key in keys_of(model) for model in (Pipeline, Input, Case, *ENGINE_TASKS.values())):
             hint = f" It belongs elsewhere, so check its indentation.{hint}"
         self.fault(written, key, message + hint)
 
@@ -283,7 +242,7 @@ class _Inspector:
                 message = f"{key!r} has no meaning in a task's pre, post or finalize. Set it on that task."
                 self.fault(written, key, message)
             elif key not in handler.parameters and not handler.takes_any:
-                choices = (*handler.parameters, *_keys(InlineTask if inline else HandlerTask))
+                choices = (*handler.parameters, *keys_of(InlineTask if inline else HandlerTask))
                 self.unknown(written, key, f"{kind!r} has no parameter {shown(key)}.", choices)
         if handler.function in (variable, uppercase) and uses_secret(params):
             self.fault(written, "value", _STORED_SECRET)
