@@ -12,7 +12,7 @@ from orchestrator.flow import Flow
 from orchestrator.options import Limit, Retry
 from orchestrator.state import FlowCodec
 from orchestrator_stores.records import RunRow
-from orchestrator_tasks import signatures
+from orchestrator_tasks import headers, signatures
 
 TASK_FLOW = "celery.task"
 _PACED = "call at "
@@ -42,11 +42,11 @@ def task_flow(engine: Engine) -> Definition:
             # A restart gives the task all of its retries again: only those of this run count.
             state.retries = max(min(state.retries, run.attempt - 1 - run.crashes), 0)
         task_id = run.origin[0] if run.origin else run.id
-        request = {"id": task_id, "root_id": run.root_id, "parent_id": run.parent_id, "hostname": run.worker}
+        request = headers.request_fields(run.headers)
+        request.update(id=task_id, root_id=run.root_id, parent_id=run.parent_id)
+        request.update(hostname=run.worker, retries=state.retries)
         try:
-            value = signatures.invoke(
-                engine.app, state.task, state.arguments, run.queue, retries=state.retries, **request
-            )
+            value = signatures.invoke(engine.app, state.task, state.arguments, run.queue, request)
         except signatures.Unsupported as error:
             raise StepMisuse(str(error)) from None
         # A task may catch its soft limit and then return or retry, so only the hard one makes it late.
@@ -85,4 +85,4 @@ def seed_of(engine: Engine, child: Any, where: str) -> Seed:
     if call.rate:
         tasks = replace(tasks, first=_PACED + call.rate)
     state = tasks.codec.dump(TaskCall(task=call.task, arguments=call.arguments, time_limit=call.hard_limit))
-    return Seed(tasks, state, call.queue, call.priority, call.timeout, call.task, call.delay)
+    return Seed(tasks, state, call.queue, call.priority, call.timeout, call.task, call.delay, headers=call.headers)

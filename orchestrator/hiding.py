@@ -41,7 +41,7 @@ def _column(values: Collection[str]) -> str | None:
 def _contents(run: RunRow, *more: str | None) -> list[Any]:
     """What the row holds of the application's values, with these JSON texts in place of its state."""
     first_state = (run.first_state or {}).get("state")
-    return [run.run_key, run.hero_id, *map(_parsed, (run.context, run.result, first_state, *more))]
+    return [run.run_key, run.hero_id, *map(_parsed, (run.context, run.headers, run.result, first_state, *more))]
 
 
 class Secrets:

@@ -109,19 +109,24 @@ class FlowCodec:
 
     def dump(self, state: Flow) -> str:
         contents = self._bounds().weigh(state, f"The state of {self._name}")
-        with _set_aside(contents.carriers):
-            validated = state
-            try:
-                text = self._faithful(state)
-            except StateError:
-                # Assignments are not validated as they happen, so "3" may yet become 3.
-                validated = self._revalidate(state)
-                text = self._faithful(validated)
         if contents.carriers:
+            with _set_aside(contents.carriers):
+                validated, text = self._validated(state)
             text = self._with_unknown_keys(state, validated, text)
+        else:
+            validated, text = self._validated(state)
         if contents.has_zones or validated is not state:
             text = _with_zones(text, zones.collect(validated))
         return text
+
+    def _validated(self, state: Flow) -> tuple[Flow, str]:
+        """The state, or a corrected copy of it, and its JSON."""
+        try:
+            return state, self._faithful(state)
+        except StateError:
+            # Assignments are not validated as they happen, so "3" may yet become 3.
+            corrected = self._revalidate(state)
+            return corrected, self._faithful(corrected)
 
     def _with_unknown_keys(self, state: Flow, validated: Flow, text: str) -> str:
         written = json.loads(text)

@@ -78,8 +78,10 @@ def _convert(value: Any, change: Callable[[datetime | time], datetime | time]) -
     if isinstance(value, datetime | time):
         return change(value)
     if isinstance(value, BaseModel):
-        for members in (vars(value), value.model_extra or {}):
-            for name in sorted(members):
+        extra = value.model_extra or {}
+        for name in sorted({*type(value).model_fields, *extra}):
+            members = extra if name in extra else vars(value)
+            if name in members:
                 members[name] = _convert(members[name], change)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for name in sorted(field.name for field in dataclasses.fields(value)):

@@ -80,20 +80,23 @@ def _json_or_text(text: str) -> Any:
 
 
 def _document(argument: str, number: int) -> Any:
-    source = f"Value {number}"
+    source, remedy = f"Value {number}", _FORMS
     content: str | bytes = argument
     try:
         if argument == "-" or argument.startswith("@"):
             path = argument.removeprefix("@")
             source = "Standard input" if path == "-" else path
+            remedy = "It must hold one JSON value and nothing else: no comments, code fences or trailing commas."
             with click.open_file(path, "rb") as file:
                 content = file.read()
+            if not content.strip():
+                raise Failure(f"{source} is empty.")
         document = exact_json.parse(content)
     except OSError as error:
         raise Failure(f"Cannot read {source}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise Failure(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise Failure(f"{source} is not JSON ({error}). {_FORMS}") from None
+        raise Failure(f"{source} is not JSON ({error}). {remedy}") from None
     exact_json.refuse_doubled_key(document, source)
     return document

@@ -15,6 +15,8 @@ from celery.exceptions import Ignore, Retry
 from celery.utils.time import maybe_iso8601, maybe_make_aware, rate
 from kombu.utils import json
 
+from orchestrator_tasks import celery_internals, headers
+from orchestrator_tasks.routing import queue_of
 from orchestrator_tasks.serializing import encode_arguments, refuse_changed_result
 
 __all__ = ["Again", "Call", "Signature", "Unsupported", "describe", "invoke"]
@@ -34,6 +36,7 @@ class Call:
     hard_limit: float | None
     delay: float | datetime | None
     rate: str | None
+    headers: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,25 +65,29 @@ def describe(app: Celery, signature: Signature) -> Call:
     if signature.subtask_type:
         raise ValueError(f"a {signature.subtask_type} is not one task; spawn its tasks, or write it as a flow")
     task = app.tasks.get(signature.task)
-    options = {name: value for name, value in (task._get_exec_options() if task else {}).items() if value is not None}
-    options |= signature.options
+    defaults = celery_internals.execution_options(task) if task else {}
+    options = {name: value for name, value in defaults.items() if value is not None} | signature.options
     for name in _UNSUPPORTED:
         if signature.options.get(name):
             raise ValueError(f"`{name}` is not supported on a child; use a later step or a deadline")
-    if task and task.typing and hasattr(task, "__header__"):
-        task.__header__(*signature.args, **signature.kwargs)
+    if task:
+        celery_internals.check_arguments(task, signature.args, signature.kwargs)
     soft, hard = (options.get(name) or app.conf[f"task_{name}"] for name in ("soft_time_limit", "time_limit"))
     eta = maybe_iso8601(options.get("eta"))
     route = app.amqp.router.route(dict(options), signature.task, signature.args, signature.kwargs, task)
+    # The router adds the default queue to a route that has none, but the exchange and the key decide.
+    if route.get("routing_key") and getattr(route.get("queue"), "name", None) == app.conf.task_default_queue:
+        del route["queue"]
     return Call(
         task=signature.task,
         arguments=encode_arguments(options.get("serializer") or app.conf.task_serializer, signature),
-        queue=route["queue"].name,
+        queue=queue_of(app, route),
         priority=route.get("priority"),
         timeout=min(filter(None, (soft, hard)), default=None),
         hard_limit=hard,
         delay=max(options.get("countdown") or 0, 0) or (eta and maybe_make_aware(eta)),
         rate=_whole_rate(task.rate_limit) if task and not app.conf.worker_disable_rate_limits else None,
+        headers=headers.merged(None, options.get("headers") or {}),
     )
 
 
@@ -94,7 +101,7 @@ def _whole_rate(rate_limit: str | float | None) -> str | None:
     return f"{starts}/{period}s"
 
 
-def invoke(app: Celery, name: str, arguments: str, queue: str, **request: Any) -> Any:
+def invoke(app: Celery, name: str, arguments: str, queue: str, request: dict[str, Any]) -> Any:
     """Return the task's value or `Again`, or raise its error or `Unsupported`. Its signals and handlers run as usual.
 
     `request` holds what the task reads from `self.request`, such as `id` and `retries`.
@@ -104,7 +111,7 @@ def invoke(app: Celery, name: str, arguments: str, queue: str, **request: Any) -
     calls = _Calls()
     _watch(task)
     # An eager request makes `retry` raise without publishing, so that the engine can schedule it durably.
-    request |= {
+    request = request | {
         "task": name,
         "is_eager": True,
         "ignore_result": True,

@@ -82,7 +82,14 @@ def test_what_would_be_lost_is_refused(cli, flows, arguments, said):
     assert flows.runs() == []
 
 
-def test_a_file_in_a_windows_code_page_is_refused_with_the_remedy(cli, tmp_path):
-    (tmp_path / "bill.json").write_bytes('{"note": "Zoë"}'.encode("cp1252"))
-    error = cli("start", "Bill", f"@{tmp_path}/bill.json", code=2).stderr
-    assert "bill.json is not UTF-8 or UTF-16 text. Save it as UTF-8." in error
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ('{"note": "Zoë"}'.encode("cp1252"), "bill.json is not UTF-8 or UTF-16 text. Save it as UTF-8."),
+        (b'{"note": "a",}', "no comments, code fences or trailing commas"),
+        (b"\r\n", "bill.json is empty."),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(cli, tmp_path, content, said):
+    (tmp_path / "bill.json").write_bytes(content)
+    assert said in cli("start", "Bill", f"@{tmp_path}/bill.json", code=2).stderr

@@ -1,5 +1,6 @@
 """Fan-outs, sagas, limits and bulk actions on four prefork workers, Redis and PostgreSQL."""
 
+import contextlib
 import itertools
 import random
 import time
@@ -10,10 +11,11 @@ import pytest
 import sqlalchemy as sa
 
 from tests.features.cluster import FULL, cluster
-from tests.features.worker_app import Alone, Branch, Crowded, Fan, Fragile, Paced, Tasks, Trip
+from tests.features.worker_app import Alone, Branch, Crowded, Fan, Fragile, Paced, Payout, Tasks, Trip
 from tests.rig import eventually
 
 LIVE = ["ready", "running", "waiting", "paused"]
+IBAN = "DE02120300000000202051"
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +134,54 @@ def test_celery_tasks_keep_their_retries_time_limits_and_queue(flows, site):
     flaky, tidy, endless, routed = run.result
     assert (flaky["value"], tidy["value"], routed["value"]) == (2, "cleaned up", site.setup.workers[0].hostname())
     assert "StepTimeout" in endless["error"]
+
+
+def worker_logs(site):
+    return "".join(worker.logs() for worker in site.setup.workers)
+
+
+def test_a_failing_task_fails_once_for_signals_and_flower_and_shows_no_redacted_value(flows, site):
+    app, heard = flows.app, []
+    with app.connection_for_read() as connection:
+        receiver = app.events.Receiver(connection, handlers={"*": heard.append})
+        with receiver.consumer_context(wakeup=False) as (events, _, _):
+
+            def hear(kind):
+                with contextlib.suppress(TimeoutError):
+                    events.drain_events(timeout=0.1)
+                return [event for event in heard if event["type"] == kind]
+
+            eventually(lambda: len(app.control.enable_events(reply=True, limit=4)) == 4)
+            eventually(lambda: hear("worker-heartbeat"))  # by now the receiver has subscribed
+            (run,) = site.ended(flows.start(Payout(task="bounce", iban=IBAN)).id)
+            (event,) = eventually(lambda: hear("task-failed"))
+    app.control.disable_events()
+
+    family = (run.id, flows.runs(parent=run.id)[0].id)
+    failures = (site.folder / "failures").read_text().splitlines()
+    assert [line for line in failures if line.endswith(family)] == [f"bounce {run.id}"]
+    assert "[redacted] is closed" in event["exception"]
+    assert "[redacted] is closed" in run.reason
+    assert "Wiring to" in worker_logs(site)
+    assert IBAN not in repr(event) + worker_logs(site)
+
+
+def test_a_task_has_its_headers_and_a_retry_that_it_does_not_return(flows, site):
+    (run,) = site.ended(flows.start(Payout(task="hesitate", iban=IBAN)).id)
+
+    assert (run.result, run.masked().result) == (f"{IBAN} at b1, try 2", "[redacted] at b1, try 2")
+    assert "Paid [redacted] at b1" in worker_logs(site)
+    assert IBAN not in worker_logs(site)
+
+
+def test_a_task_that_replaces_itself_pauses_before_the_replacement_runs(flows, site):
+    run = flows.start(Payout(task="delegate", iban=IBAN))
+    (child,) = eventually(lambda: flows.runs(parent=run.id, status="paused"))
+    flows.cancel(run.id)
+    site.ended(run.id)
+
+    assert "delegate calls self.replace" in child.reason
+    assert [note["what"] for note in site.notes(run.id, None)] == ["delegate"]
 
 
 def test_four_workers_share_a_concurrency_of_three(flows, site):

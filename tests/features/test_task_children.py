@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from celery import chain, group, signals
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
+from kombu import Exchange, Queue
 
 from orchestrator import Flow, RunFailed, step
 
@@ -376,6 +377,63 @@ def test_a_result_whose_keys_would_merge_is_refused(flows, h, spawn, task):
     h.drain()
 
     assert "two keys of a dict would become the same text" in flows.runs(parent=run, status="paused")[0].reason
+
+
+@pytest.fixture
+def exchanges(app):
+    media, feeds = Exchange("media"), Exchange("feeds", "topic")
+    app.conf.task_queues = [
+        Queue("celery"),
+        Queue("videos", media, "video"),
+        Queue("imports", feeds, "feed.#"),
+        Queue("audit", feeds, "*.deleted"),
+    ]
+
+
+@pytest.mark.usefixtures("exchanges")
+@pytest.mark.filterwarnings("ignore::celery.exceptions.CDeprecationWarning")
+def test_an_exchange_and_a_routing_key_lead_to_their_queue(app, h, spawn, task):
+    app.conf.task_routes = {"routed": {"exchange": "media", "routing_key": "video"}}
+    routed = task(name="routed")(lambda: None)
+    own = task(name="own", exchange="feeds", routing_key="feed.rss.new")(lambda: None)
+    plain = task(name="plain")(lambda: None)
+    spawn(routed.s(), own.s(), plain.s().set(exchange="feeds", routing_key="user.deleted"), plain.s())
+    h.tick()
+
+    assert [message.queue for message in h.messages] == ["videos", "imports", "audit", "celery"]
+
+
+@pytest.mark.usefixtures("exchanges")
+@pytest.mark.parametrize(
+    ("key", "complaint"), [("other", "no queue in task_queues"), ("feed.deleted", "imports, audit")]
+)
+def test_a_route_to_no_queue_or_to_several_is_refused(flows, h, spawn, add, key, complaint):
+    run = spawn(add.s(1, 2).set(exchange="feeds", routing_key=key))
+    h.drain()
+
+    assert complaint in flows.get(run).reason
+
+
+def test_a_failure_sends_task_failure_once_from_the_task(h, spawn, task):
+    heard = []
+
+    def note(sender, exception, **_):
+        heard.append((sender.name, type(exception)))
+
+    signals.task_failure.connect(note)
+    try:
+        h.speedrun(spawn(task(name="divide")(lambda: 1 / 0).s()))
+    finally:
+        signals.task_failure.disconnect(note)
+
+    assert heard == [("divide", ZeroDivisionError)]
+
+
+def test_a_header_may_have_any_name(flows, h, spawn, task):
+    look = task(bind=True)(lambda self: self.request.headers)
+    given = {"name": "a", "queue": "b", "app": "c"}
+
+    assert h.speedrun(spawn(look.s().set(headers=given))).result == [given]
 
 
 @pytest.mark.parametrize("crashes", [False, True])

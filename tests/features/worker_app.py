@@ -1,15 +1,18 @@
 """The application that this folder's real workers run. Steps note what they do in a file that the test reads."""
 
 import json
+import logging
 import os
 import time
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated
 
-from celery import Celery, current_app, current_task
+from celery import Celery, current_app, current_task, signals
 from celery.exceptions import SoftTimeLimitExceeded
 
-from orchestrator import Flow, Limit, Orchestrator, step
+from orchestrator import Flow, Limit, Orchestrator, Redacted, step
 
 FOLDER = Path(os.environ.get("FEATURES_FOLDER", "."))
 
@@ -74,6 +77,31 @@ class Tasks(Flow):
         return ctx.finish(ctx.results)
 
 
+class Payout(Flow):
+    """Spawns one task with its redacted field."""
+
+    task: str
+    iban: Annotated[str, Redacted]
+
+    @step
+    def pay(self, ctx):
+        return ctx.spawn([current_app.signature(self.task, [self.iban]).set(headers={"bank": "b1"})])
+
+    @step
+    def report(self, ctx):
+        logging.getLogger("shop").warning("Paid %s", ctx.results[0])
+        return ctx.finish(ctx.results[0])
+
+
+def note_of_task(task, what):
+    note(SimpleNamespace(run_id=task.request.root_id), what)
+
+
+def note_failure(sender, **_):
+    with (FOLDER / "failures").open("a") as failures:
+        failures.write(f"{sender.name} {sender.request.root_id}\n")
+
+
 class Trip(Flow):
     @step
     def flight(self, ctx): ...
@@ -134,7 +162,7 @@ class Report(Flow):
 def build(broker, database):
     app = Celery("features", broker=broker, set_as_current=False)
     flows = Orchestrator(app, database, lease=6, heartbeat=1)
-    for flow in (Square, Fan, Branch, Tasks, Trip, Crowded, Paced, Alone, Fragile, Report):
+    for flow in (Square, Fan, Branch, Tasks, Payout, Trip, Crowded, Paced, Alone, Fragile, Report):
         flows.register(flow)
 
     @app.task(name="flaky", bind=True, shared=False, autoretry_for=(ConnectionError,), default_retry_delay=0.2)
@@ -158,6 +186,23 @@ def build(broker, database):
     def routed(self):
         return self.request.hostname
 
+    @app.task(name="bounce", shared=False)
+    def bounce(iban):
+        print("Wiring to", iban)
+        raise OSError(f"{iban} is closed")
+
+    @app.task(name="hesitate", bind=True, shared=False)
+    def hesitate(self, iban):
+        note_of_task(self, "hesitate")
+        if not self.request.retries:
+            self.retry(countdown=0.1, throw=False)
+        return f"{iban} at {self.request.bank}, try {self.request.retries + 1}"
+
+    @app.task(name="delegate", bind=True, shared=False)
+    def delegate(self, iban):
+        note_of_task(self, "delegate")
+        return self.replace(hesitate.s(iban))
+
     return flows
 
 
@@ -173,5 +218,6 @@ def follow_the_clock_file(flows):
 if "FEATURES_FOLDER" in os.environ:
     flows = build(os.environ["CELERY_BROKER_URL"], os.environ["ORCHESTRATOR_DATABASE"])
     app = flows.app
+    signals.task_failure.connect(note_failure)
     if (FOLDER / "clock").exists():
         follow_the_clock_file(flows)
