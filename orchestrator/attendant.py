@@ -33,7 +33,12 @@ class Attendant:
             self._engine.database.check_schema()
 
     def _check_libraries(self) -> None:
-        missing = [*celery_internals.missing(self._engine.app), *billiard_internals.missing()]
+        engine = self._engine
+        missing = [
+            *celery_internals.missing(engine.app),
+            *billiard_internals.missing(),
+            *engine.host.missing_internals(),
+        ]
         if missing:
             raise ConfigurationError(
                 f"celery-orchestrator needs {', '.join(missing)}, which the installed version does not have. "

@@ -105,6 +105,7 @@ def _consumer_step(installation: Installation) -> type:
             self.check: liveness.BrokerCheck | None = None
             self.has_disconnected = False
             liveness.limit_waits(consumer)
+            liveness.send_events_unconfirmed(consumer)
             on_close = consumer.on_close
 
             def on_disconnect() -> None:
@@ -121,7 +122,7 @@ def _consumer_step(installation: Installation) -> type:
 
         def start(self, consumer: Any) -> None:
             survive_closing(consumer.connection)
-            self.check = liveness.BrokerCheck.start(consumer)
+            self.check = liveness.BrokerCheck.start(consumer, on_silence=lambda: self.stop(consumer))
             if installation.worker:
                 installation.worker.connect(consumer)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import socket
+from collections.abc import Callable
 from typing import Any
 from uuid import uuid4
 
@@ -18,16 +19,14 @@ from celery.worker.consumer import Control
 log = logging.getLogger("orchestrator.worker")
 
 _CHECK_EVERY = 3.0
-# Several calls to Redis may each time out before the check gets its turn.
-_REDIS_TIMEOUT = 5.0
-_AMQP_TIMEOUT = 10.0
+_TIMEOUT = 5.0  # several of Celery's own calls may each wait this long before the check gets its turn
 _LONGEST_RETRY_INTERVAL = 15  # half of Kombu's
 
 
 def set_redis_timeouts(app: Celery) -> None:
     """Give this process's connections to Redis the socket timeouts that the application has not set."""
     if app.connection_for_read().transport.driver_type == "redis":
-        defaults = {"socket_timeout": _REDIS_TIMEOUT, "socket_connect_timeout": _REDIS_TIMEOUT}
+        defaults = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT}
         # In place: a setting that the application gave under a namespace would outrank an assignment.
         options = app.conf.broker_transport_options
         if options:
@@ -70,10 +69,24 @@ def limit_waits(consumer: Any) -> None:
             connected = ensure_connected(connection)
         finally:
             del connection.ensure_connection
-        set_amqp_timeout(connected, _AMQP_TIMEOUT)
+        set_amqp_timeout(connected, _TIMEOUT)
         return connected
 
     consumer.ensure_connected = connect
+
+
+def send_events_unconfirmed(consumer: Any) -> None:
+    """Keep the consumer's loop from waiting for RabbitMQ to confirm an event, which under gevent may never end."""
+    connection_for_write = consumer.connection_for_write
+
+    def connect(*args: Any, **options: Any) -> Any:
+        connection = connection_for_write(*args, **options)
+        if _amqp_socket(connection):
+            connection.connection.confirm_publish = False
+            connection.transport_options = {**connection.transport_options, "confirm_publish": False}  # if it reopens
+        return connection
+
+    consumer.connection_for_write = connect
 
 
 def _send_events_once(dispatcher: Any) -> None:
@@ -167,22 +180,22 @@ def _shut_down_amqp(connection: Any) -> None:
 class BrokerCheck:
     """Asks the broker for an answer every few seconds, from the consumer's own loop, until `stop`."""
 
-    def __init__(self, consumer: Any, link: _RedisLink | _AmqpLink) -> None:
-        self._consumer, self._link = consumer, link
+    def __init__(self, consumer: Any, link: _RedisLink | _AmqpLink, on_silence: Callable[[], None]) -> None:
+        self._consumer, self._link, self._on_silence = consumer, link, on_silence
         self._errors = consumer.connection.connection_errors
         self._requested = self._stopped = False
         link.ping()  # now, so that its socket is as old as the consumer's
         self._timer = consumer.timer.call_repeatedly(_CHECK_EVERY, self._check if consumer.hub else self._request)
 
     @classmethod
-    def start(cls, consumer: Any) -> BrokerCheck | None:
+    def start(cls, consumer: Any, on_silence: Callable[[], None]) -> BrokerCheck | None:
         """None for a broker other than Redis and RabbitMQ."""
         connection = consumer.connection
         if connection.transport.driver_type == "redis":
             _send_events_once(consumer.event_dispatcher)
-            return cls(consumer, _RedisLink(connection))
+            return cls(consumer, _RedisLink(connection), on_silence)
         if connection.transport.driver_type == "amqp":
-            return cls(consumer, _AmqpLink(connection))
+            return cls(consumer, _AmqpLink(connection), on_silence)
         return None
 
     def stop(self) -> None:
@@ -205,9 +218,10 @@ class BrokerCheck:
         except self._errors as error:
             log.warning("The broker does not answer, so the worker will connect again: %r", error)
             self._drop_connections()
-            # Without an event loop Celery would only log this. Its next read finds the connection closed.
             if self._consumer.hub:
+                self._on_silence()
                 raise
+            # Without an event loop Celery would only log the error. Its next read finds the connection closed.
 
     def _drop_connections(self) -> None:
         """Close sockets without the handshakes for which Celery would wait."""

@@ -63,10 +63,14 @@ class ReportedFailure(Ignore):  # type: ignore[misc]
     """The failure of a spawned task, which has sent `task_failure` itself. Holds the error's repr and traceback."""
 
 
-def _reporting_request(base: Any) -> type:
+def _reporting_request(base: Any) -> Any:
     """A request class that shows a `ReportedFailure` in Flower as the failure that it is."""
+    if hasattr(base, "reports_failures"):  # Celery may bind a task more than once
+        return base
 
     class Request(base):  # type: ignore[misc]
+        reports_failures = True
+
         def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> Any:
             error = getattr(exc_info.exception, "exc", exc_info.exception)  # billiard wraps it
             if isinstance(error, ReportedFailure):

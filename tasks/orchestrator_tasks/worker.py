@@ -29,7 +29,7 @@ class Worker:
         self.probes: collections.deque[Probe] = collections.deque(maxlen=1000)
         self._queues = sorted(controller.app.amqp.queues.consume_from)
         self._forgotten: dict[str, tuple[int, float]] = {}  # the child that was given each task, and when
-        self._taking: set[str] = set()  # handed to an event loop that has not got round to them
+        self._taking: dict[str, Message] = {}  # handed to an event loop that has not got round to them
 
     @property
     def connected(self) -> bool:
@@ -111,17 +111,19 @@ class Worker:
         )
 
         def deliver() -> None:
-            self._taking.discard(protocol["id"])
-            if self.consumer is not None:
+            if self.consumer is not None and self._taking.pop(protocol["id"], None):
                 # The callbacks are how an autoscaler hears of a task.
                 consumer.strategies[STEP_TASK](delivery, None, _nothing, _nothing, consumer.on_task_message)
 
-        self._taking.add(protocol["id"])
+        self._taking[protocol["id"]] = message
         consumer.call_soon(deliver)
 
     def connect(self, consumer: Any) -> None:
-        self._taking.clear()
+        waiting, self._taking = self._taking, {}
         self.consumer, self.has_connected = consumer, True
+        # These were taken while the last connection hung, and would not be sent again for a while.
+        for message in waiting.copy().values():
+            self.take(message)
 
 
 def _members(requests: weakref.WeakSet[Any]) -> set[Any]:

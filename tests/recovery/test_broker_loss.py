@@ -1,5 +1,6 @@
 import time
 
+import celery
 import pytest
 
 from tests import rig
@@ -28,6 +29,7 @@ def test_a_worker_outlives_a_restart_of_redis_while_it_runs_a_step_and_holds_a_c
     assert worker.running
 
 
+@pytest.mark.skipif(celery.VERSION < (5, 7), reason="the fault came with Celery 5.7")
 def test_celery_alone_still_exits_when_redis_dies_while_it_holds_a_countdown(make_setup, redis_server):
     """When this fails, `survive_closing` in orchestrator_tasks.install can go."""
     setup = make_setup("plain_app", redis_server, cwd=rig.ROOT / "tests/rig")

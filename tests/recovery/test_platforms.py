@@ -1,5 +1,6 @@
 """The same losses on every pool, broker and database."""
 
+import celery
 import pytest
 
 from tests.recovery import shop
@@ -70,6 +71,8 @@ def test_each_pool_keeps_the_lease_of_a_long_step_through_a_warm_shutdown(site):
 
 @pytest.mark.parametrize(("kind", "conf"), [("classic", {}), ("quorum", QUORUM)], ids=["classic", "quorum"])
 def test_rabbitmq(make_site, postgres_url, rabbitmq_server, kind, conf):
+    if kind == "quorum" and celery.VERSION < (5, 5):
+        pytest.skip("Celery supports quorum queues since 5.5")
     site = make_site(rabbitmq_server, postgres_url, conf=conf)
     survives_a_kill_and_a_flush(site, rabbitmq_server)
     assert f"celery\t{kind}" in rabbitmq_server.ctl("list_queues", "name", "type")

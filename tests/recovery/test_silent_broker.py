@@ -32,7 +32,7 @@ def assert_goes_through_the_broker(site):
     rig.eventually(steps_come_in_time)
 
 
-@pytest.mark.parametrize("broker", ["redis_server", "rabbitmq_server"])
+@pytest.mark.parametrize("broker", ["redis_server", "rabbitmq_server"] if FULL else ["redis_server"])
 def test_a_worker_says_that_its_broker_is_silent_and_goes_on_when_it_answers(request, make_site, postgres_url, broker):
     proxy, site = proxied(request, make_site, postgres_url, broker, settings={**QUICK, "resend_after": 2})
     worker = site.start_worker(concurrency=1)
