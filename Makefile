@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-drivers test-mysql lint chaos simulate bench
+.PHONY: demo test test-drivers test-mysql test-old-celery lint chaos simulate bench
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/checkout.py
@@ -21,6 +21,16 @@ test-drivers: $(VENV)/.dev $(VENV)/other-drivers
 test-mysql: $(VENV)/.dev
 	$(BIN)/python -m tests.rig.with_mysql $(BIN)/python -m pytest -n 4 --dist loadfile -k mysql \
 		$(or $(ARGS),tests/stores tests/transactions/test_step_session.py tests/transactions/test_joining.py)
+
+# The tests on real workers, with the oldest Celery that is supported. FULL=1 runs all of them, at their usual sizes.
+ifeq ($(FULL),1)
+ON_WORKERS := tests/recovery tests/chaos $(wildcard tests/*/test_*on_workers.py) tests/features/test_task_children.py
+else
+ON_WORKERS := tests/recovery/test_headers.py tests/recovery/test_celery_settings.py tests/recovery/test_embedded.py \
+	tests/recovery/test_platforms.py::test_pools_and_databases tests/features/test_task_children.py
+endif
+test-old-celery: $(VENV)/.dev $(VENV)/old-celery
+	FULL= PYTHONPATH=$(abspath $(VENV)/old-celery) $(BIN)/python -m pytest -n 4 --dist worksteal $(or $(ARGS),$(ON_WORKERS))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -42,7 +52,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/other-drivers: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ sqlalchemy==2.0.40 psycopg2-binary mysqlclient
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ sqlalchemy==2.0.43 psycopg2-binary mysqlclient
+
+$(VENV)/old-celery: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ celery==5.4.0 kombu==5.3.4 billiard==4.2.0 redis==5.2.1
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
