@@ -27,12 +27,8 @@ def set_redis_timeouts(app: Celery) -> None:
     """Give this process's connections to Redis the socket timeouts that the application has not set."""
     if app.connection_for_read().transport.driver_type == "redis":
         defaults = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT}
-        # In place: a setting that the application gave under a namespace would outrank an assignment.
-        options = app.conf.broker_transport_options
-        if options:
-            options.update(defaults | options)
-        else:
-            app.conf.broker_transport_options = defaults
+        app.conf.broker_transport_options = options = defaults | app.conf.broker_transport_options
+        app.conf.broker_transport_options.update(options)  # a setting under a namespace outranks that assignment
 
 
 def set_amqp_timeout(connection: Any, seconds: float) -> None:

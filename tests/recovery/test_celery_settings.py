@@ -9,7 +9,7 @@ from kombu import Exchange, Queue, binding
 
 from orchestrator import ConfigurationError, Flow, Orchestrator, step
 from orchestrator.testing import Harness
-from orchestrator_tasks import routing
+from orchestrator_tasks import liveness, routing
 from tests import rig
 from tests.recovery import shop
 from tests.recovery.deployment import DEFAULTS, QUICK
@@ -211,3 +211,13 @@ def test_a_worker_names_the_private_attribute_that_its_celery_lacks(sqlite_url, 
         build(sqlite_url).worker(),
     ):
         pass
+
+
+@pytest.mark.parametrize(("own", "timeout"), [({}, 5), ({"socket_timeout": 60}, 60)])
+def test_redis_gets_the_timeouts_that_namespaced_settings_leave_out(own, timeout):
+    app = Celery(broker="redis://unused.invalid", set_as_current=False)
+    app.config_from_object({"CELERY_BROKER_TRANSPORT_OPTIONS": dict(own)}, namespace="CELERY")
+
+    liveness.set_redis_timeouts(app)
+
+    assert app.connection_for_read().transport_options == {"socket_timeout": timeout, "socket_connect_timeout": 5}
