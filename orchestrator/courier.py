@@ -83,7 +83,8 @@ def _take_events(engine: Engine, connection: sa.Connection, run: RunRow) -> bool
     if not run.subscribed or position.doomed(run):
         return False
     keep = timedelta(seconds=engine.settings.keep_events)
-    return keyed_events.take(connection, run, engine.database.estimate(), keep)
+    database = engine.database
+    return keyed_events.take(connection, run, database.estimate(), keep, server_clock=database.clock is None)
 
 
 def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool) -> list[str]:

@@ -54,6 +54,12 @@ def read(connection: sa.Connection, run_id: str, *, state: bool = False) -> RunR
     return read_run(row) if row else None
 
 
+def read_many(connection: sa.Connection, run_ids: Sequence[str]) -> list[RunRow]:
+    """Those of the runs that exist, without their state, oldest first."""
+    query = sa.select(*WITHOUT_STATE).where(runs.c.id.in_(run_ids)).order_by(runs.c.id)
+    return [read_run(row) for row in connection.execute(query)]
+
+
 def lock(connection: sa.Connection, run_id: str, *, wait: bool = True) -> RunRow | None:
     """Read a run and keep it locked. No transaction may lock a second one."""
     row = first_row(connection, _LOCK[wait], {"run": run_id})

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 
 from orchestrator_stores.columns import Instant, ServerTime, digest
 from orchestrator_stores.database import Database, insert_unless_duplicate
+from orchestrator_stores.inbox import NEW_STATES
 from orchestrator_stores.records import LIVE, NO_MAP, Phase, Post, Status
 from orchestrator_stores.schema import events, inbox, runs, subscriptions
 
@@ -37,7 +38,10 @@ _NOW = sa.bindparam("now", type_=Instant)
 _CHOSEN = subscriptions.c.id.in_(sa.bindparam("chosen", expanding=True))
 _NO_PAYLOAD = {"payload": sa.null(), "payload_info": sa.null()}
 _ROUTED = events.update().where(_THIS).values(state="routed", **_NO_PAYLOAD)
-_KEPT = events.update().where(_THIS).values(state=sa.case((events.c.takers > 0, "routed"), else_="kept"))
+# An event with subscribers is never "kept": 0.1.0 would give it to the first of them and remove its payload.
+_KEPT = (
+    events.update().where(_THIS).values(state=sa.bindparam("new_state"), takers=sa.func.coalesce(events.c.takers, 0))
+)
 _NEWEST_RUN = sa.select(sa.func.max(runs.c.id)).scalar_subquery()
 _FIRST_KEPT = {
     True: _KEPT.values(last_run_id=_NEWEST_RUN, routed_at=ServerTime()),
@@ -55,7 +59,7 @@ def _write_to_subscribers(source: sa.FromClause, kind: Post, **columns: sa.Colum
     values = {
         "run_id": subscriptions.c.run_id,
         "kind": sa.literal(kind.value),
-        "state": sa.literal("new"),
+        "state": sa.literal(NEW_STATES.get(kind, "new")),
         "created_at": _NOW.label("created_at"),
         "pending_since": _NOW.label("pending_since"),
         **columns,
@@ -114,22 +118,29 @@ def add(
 
 def route(database: Database, event_id: int) -> list[str]:
     """Write to a new event's subscribers and return their ids. A keyed one only tells them to take their copy."""
-    this, now = {"event": event_id}, database.now()
+    now = database.now()
     with database.transaction() as connection:
-        event = connection.execute(_LOCK, this).first()
-        if event is None or event.state != "new":
-            return []
-        if event.event_key is None:
-            write, mark = _COPY, _ROUTED
-        elif event.routed_at is None:
-            write, mark = _NOTIFY, _FIRST_KEPT[database.clock is None]
-        else:
-            write, mark = _NOTIFY, _KEPT
-        found = connection.execute(_SUBSCRIBERS, this).all()
+        return route_within(connection, event_id, now, server_clock=database.clock is None)
+
+
+def route_within(connection: sa.Connection, event_id: int, now: datetime, *, server_clock: bool) -> list[str]:
+    """`route`, in a transaction that is already open."""
+    this = {"event": event_id}
+    event = connection.execute(_LOCK, this).first()
+    if event is None:
+        return []
+    found = connection.execute(_SUBSCRIBERS, this).all()
+    if event.state == "new":
+        write = _COPY if event.event_key is None else _NOTIFY
         for start in range(0, len(found), _BATCH):
             chosen = [row.id for row in found[start : start + _BATCH]]
             connection.execute(write, {**this, "now": now, "chosen": chosen})
-        connection.execute(mark, {**this, "now": now})
+        if event.event_key is None:
+            connection.execute(_ROUTED, this)
+        else:
+            mark = _KEPT if event.routed_at else _FIRST_KEPT[server_clock]
+            connection.execute(mark, {**this, "now": now, "new_state": "routed" if found else "kept"})
+    # Even if another has routed it, who may have left the delivery to the sweepers.
     return [row.run_id for row in found]
 
 
@@ -174,5 +185,6 @@ def needed_since(connection: sa.Connection, now: datetime, keep: timedelta) -> d
 def forget(connection: sa.Connection, before: datetime) -> None:
     """Drop old events. One that reached a run and has a `dedupe` stays without its payload, to recognise a repeat."""
     old = sa.and_(events.c.state.in_(["kept", "routed"]), events.c.created_at < before)
-    connection.execute(events.delete().where(old, sa.or_(events.c.dedupe.is_(None), events.c.state == "kept")))
+    untaken = sa.or_(events.c.state == "kept", events.c.takers == 0)
+    connection.execute(events.delete().where(old, sa.or_(events.c.dedupe.is_(None), untaken)))
     connection.execute(events.update().where(old).values(state="old", **_NO_PAYLOAD))

@@ -15,6 +15,9 @@ from orchestrator_stores.schema import inbox
 BATCH = 500
 _SHOWN_PAYLOAD = 4000  # characters, up to which the history keeps a copy
 FOR_STEPS = (Post.SIGNAL, Post.EVENT)
+# 0.1.0 reads only the state "new". It cannot read an action, and would drop a notice without taking the events.
+NEW_STATES = {Post.SUBSCRIBED: "pending", Post.ACTION: "pending"}
+UNDELIVERED = inbox.c.state.in_([sa.literal("new"), sa.literal("pending")])
 _FIELDS = ("run_id", "kind", "name", "payload", "visit", "dedupe", "sender", "payload_info", "id")
 
 # Built once, since building a statement costs more than running it.
@@ -27,7 +30,7 @@ _SHORT = sa.func.char_length(sa.cast(inbox.c.payload, sa.Text)) <= _SHOWN_PAYLOA
 _NEWS = sa.case((sa.or_(inbox.c.kind.not_in([sa.literal(kind.value) for kind in FOR_STEPS]), _SHORT), inbox.c.payload))
 _UNDELIVERED = (
     sa.select(*(_NEWS if name == "payload" else inbox.c[name] for name in _FIELDS))
-    .where(_OF_RUN, inbox.c.state == "new")
+    .where(_OF_RUN, UNDELIVERED)
     .order_by(*_IN_ORDER)
     .limit(BATCH)
 )
@@ -39,7 +42,8 @@ _DISCARD = inbox.update().where(_HELD).values(state="unused")
 
 def _values(letter: Letter, now: datetime) -> dict[str, Any]:
     values = {name: getattr(letter, name) for name in _FIELDS if name != "id"}
-    return {**values, "kind": letter.kind.value, "state": "new", "created_at": now, "pending_since": now}
+    state = NEW_STATES.get(letter.kind, "new")
+    return {**values, "kind": letter.kind.value, "state": state, "created_at": now, "pending_since": now}
 
 
 def _read(rows: Iterable[Any]) -> list[Letter]:
@@ -117,6 +121,4 @@ def all_addressees(connection: sa.Connection) -> Sequence[str]:
 
 def postpone(connection: sa.Connection, run_id: str, until: datetime) -> None:
     """Move a run's letters to the back of the line, so that one bad run holds up no other."""
-    connection.execute(
-        inbox.update().where(inbox.c.run_id == run_id, inbox.c.state == "new").values(pending_since=until)
-    )
+    connection.execute(inbox.update().where(inbox.c.run_id == run_id, UNDELIVERED).values(pending_since=until))

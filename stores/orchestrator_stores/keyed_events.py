@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator_stores.columns import Instant
-from orchestrator_stores.events import ADDRESSED
+from orchestrator_stores.events import ADDRESSED, route_within
 from orchestrator_stores.records import Post, RunRow
 from orchestrator_stores.schema import events, inbox, subscriptions
 
@@ -52,6 +52,7 @@ _OWED = (
     .limit(_AT_ONCE)
 )
 _LOCK = sa.select(events.c.id).where(_AMONG).order_by(events.c.id).with_for_update()
+_NEW = sa.select(events.c.id).where(_AMONG, events.c.state == "new")
 _NOW = sa.bindparam("now", type_=Instant)
 _COPY_COLUMNS: dict[str, sa.ColumnElement[Any]] = {
     "run_id": sa.bindparam("run", type_=inbox.c.run_id.type).label("run_id"),
@@ -104,7 +105,7 @@ def _restore(connection: sa.Connection, copy: Any) -> int:
     return event_id
 
 
-def take(connection: sa.Connection, run: RunRow, now: datetime, keep: timedelta) -> bool:
+def take(connection: sa.Connection, run: RunRow, now: datetime, keep: timedelta, *, server_clock: bool) -> bool:
     """Copy the oldest events that the run is owed into its inbox. True if there were any."""
     began, ids = run.created_at, [run.id]
     if run.earlier:  # a restart goes on with the life of the runs before it
@@ -118,6 +119,9 @@ def take(connection: sa.Connection, run: RunRow, now: datetime, keep: timedelta)
         # Again under their locks: another run may have taken an early event in between.
         owed = connection.scalars(_OWED, values).all()
     if owed:
+        # A publisher on 0.1.0 would copy an event that is still new to this run a second time.
+        for event_id in connection.scalars(_NEW, {"ids": owed}).all():
+            route_within(connection, event_id, now, server_clock=server_clock)
         connection.execute(_COPY, {"ids": owed, "run": run.id, "run_visit": run.visit, "now": now})
         connection.execute(_TAKE, {"ids": owed})
     return bool(owed)

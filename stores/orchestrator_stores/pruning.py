@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from orchestrator_stores.database import Database
 from orchestrator_stores.events import needed_since
+from orchestrator_stores.inbox import UNDELIVERED
 from orchestrator_stores.schema import events, history, inbox, runs, starts
 
 _BATCH = 500
@@ -63,7 +64,7 @@ def prune(database: Database, before: datetime, at_most: int | None = None) -> i
             free = sa.select(runs.c.id).where(runs.c.id.in_(found)).with_for_update(skip_locked=True)
             ids = connection.execute(free).scalars().all()
             connection.execute(history.delete().where(history.c.run_id.in_(ids)))
-            connection.execute(inbox.delete().where(inbox.c.run_id.in_(ids), inbox.c.state != "new"))
+            connection.execute(inbox.delete().where(inbox.c.run_id.in_(ids), ~UNDELIVERED))
             connection.execute(starts.delete().where(starts.c.run_id.in_(ids)))
             deleted += connection.execute(runs.delete().where(runs.c.id.in_(ids))).rowcount
         if at_most is not None and deleted >= at_most:

@@ -51,9 +51,9 @@ def ignore_a_signal_that_came_during_the_attempt(patch, world):
 def give_an_event_only_to_runs_that_wait_for_it_now(patch, world):
     take = keyed_events.take
 
-    def recent(connection, run, now, keep):
+    def recent(connection, run, now, keep, **options):
         waiting_since = dataclasses.replace(run, created_at=run.entered_at, earlier=None)
-        return take(connection, waiting_since, now, keep)
+        return take(connection, waiting_since, now, keep, **options)
 
     patch(keyed_events, "take", recent)
 
