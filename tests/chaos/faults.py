@@ -7,8 +7,12 @@ from contextlib import suppress
 import psutil
 import sqlalchemy as sa
 
+from orchestrator_stores.slots import DEFAULT_LIMIT
+from orchestrator_tasks.messages import Probe
 from tests import rig
+from tests.rig import outages
 
+GROWING_TABLES = ["orchestrator_runs", "orchestrator_history", "ledger"]
 # A session has a transaction id once it has written, and then it holds row locks.
 _LOCK_HOLDERS = """
     SELECT count(*) FROM pg_stat_activity a
@@ -73,6 +77,53 @@ def crash_database(storm, database):
     database.start()
 
 
+def fail_over_database(storm, database):
+    with outages.failover(database, storm.database_proxy):
+        time.sleep(4)
+
+
+def silence_database_proxy(storm, database):
+    storm.database_proxy.silence()
+
+
+def fill_disk(storm, database):
+    with outages.full(database.url, *storm.random.sample(GROWING_TABLES, 2)):
+        time.sleep(storm.settings.lease + 2)
+
+
+def silence_broker_proxies(storm, broker):
+    for proxy in storm.broker_proxies:
+        proxy.silence()
+
+
+def lose_first_broker_address(storm, broker):
+    """The URL is `first;second`, and runs must go on while only the second answers."""
+    first = storm.broker_proxies[0]
+    first.redirect(f"//127.0.0.1:{rig.free_port()}")
+    first.cut()
+    try:
+        probe = Probe("nobody", None, "")
+        rig.eventually(lambda: storm.flows.engine.outbox.send([probe]), message="a publish to fail over")
+        time.sleep(storm.settings.lease)
+    finally:
+        first.redirect(broker.url)
+
+
+def crowd_database(storm, database):
+    """A gevent worker with 200 slots joins, and takes a burst of runs."""
+    with rig.Proxy(database.url) as counting:
+        env = {**storm.env, "ORCHESTRATOR_DATABASE": counting.url}
+        with rig.Worker(storm.module, name="crowd", pool="gevent", concurrency=200, queues=["crowd"], env=env) as crowd:
+            crowd.freeze()
+            runs = [storm.start_extra(number, queue="crowd") for number in range(60)]
+            crowd.thaw()
+            for run in runs:
+                storm.wait_for_end(run)
+    # The lease and the watchdog have one each, and the proxy is a little late to see one closed.
+    if counting.most_open > DEFAULT_LIMIT + 10:
+        storm.trouble.append(f"connections: one worker held {counting.most_open}")
+
+
 def everything_at_once(storm, worker, broker, database):
     with ThreadPoolExecutor() as pool:
         parts = [(kill_worker, worker), (restart_broker, broker), (crash_database, database)]
@@ -80,7 +131,7 @@ def everything_at_once(storm, worker, broker, database):
             part.result()
 
 
-# What each fault breaks, and how many of every 25 are of its kind.
+# What each fault breaks, and how many of every 31 are of its kind.
 FAULTS = {
     kill_child: (["worker"], 5),
     kill_worker: (["worker"], 5),
@@ -90,6 +141,12 @@ FAULTS = {
     flush_broker: (["broker"], 5),
     restart_broker: (["broker"], 3),
     crash_database: (["database"], 1),
+    fail_over_database: (["database"], 1),
+    silence_database_proxy: (["database"], 1),
+    fill_disk: (["database"], 1),
+    silence_broker_proxies: (["broker"], 1),
+    lose_first_broker_address: (["broker"], 1),
+    crowd_database: (["database"], 1),
     everything_at_once: (["worker", "broker", "database"], 1),
 }
 

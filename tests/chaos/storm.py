@@ -3,9 +3,10 @@
 import json
 import threading
 import time
+import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from random import Random
 
 import sqlalchemy as sa
@@ -13,21 +14,27 @@ import sqlalchemy as sa
 from orchestrator import DatabaseUnavailable, InvalidTransition
 from tests import rig
 from tests.chaos import audit, bank
-from tests.chaos.faults import FAULTS, deal
+from tests.chaos.faults import FAULTS, GROWING_TABLES, deal
+from tests.rig import outages
 
 
 class Storm(rig.Setup):
     def __init__(self, broker, database, *, seed, settings=None, say=print):
         self.random, self._say = Random(seed), say
         self._broker, self._database = broker, database
-        self.flows = bank.build(broker.url, database.url, settings or {})
+        self._proxies = ExitStack()
+        self.database_proxy = self._proxies.enter_context(rig.Proxy(database.url))
+        self.broker_proxies = [self._proxies.enter_context(rig.Proxy(broker.url)) for _ in range(2)]
+        broker_url = ";".join(proxy.url for proxy in self.broker_proxies)
+        self.flows = bank.build(broker_url, self.database_proxy.url, settings or {})
         self.settings = self.flows.engine.settings
         self.sql = sa.create_engine(database.url, poolclass=sa.NullPool)
         self.started, self.injected, self.trouble = [], Counter(), []
         self.caught_with_locks = self.most_at_once = 0
         self._broken = {}  # each target that is under a fault, and that fault's future
         self._allowed, self._over = threading.Semaphore(0), threading.Event()
-        super().__init__("tests.chaos.app", broker, database.url, env={"BANK_SETTINGS": json.dumps(settings or {})})
+        env = {"BANK_SETTINGS": json.dumps(settings or {}), "CELERY_BROKER_URL": broker_url}
+        super().__init__("tests.chaos.app", broker, self.database_proxy.url, env=env)
 
     def run(self, runs, faults, patience=300):
         """Returns the broken promises. Runs get `patience` seconds to end after the last fault."""
@@ -35,6 +42,7 @@ class Storm(rig.Setup):
         bank.metadata.create_all(self.sql)
         with self.sql.begin() as connection:
             connection.execute(bank.accounts.insert(), [{"id": n, "total": 0} for n in range(bank.ACCOUNTS)])
+        outages.allow_filling(self._database.url, *GROWING_TABLES)
         self.start_workers(3, concurrency=3)
         gap, self._began = self.settings.lease / 3, time.monotonic()
         with ThreadPoolExecutor(8) as pool:
@@ -69,6 +77,16 @@ class Storm(rig.Setup):
                 with suppress(InvalidTransition):  # a try that seemed to fail had gone through
                     self._persist(self.flows.signal, run.id, "approved", dedupe="once")
             time.sleep(max(interval - (time.monotonic() - began), 0))
+
+    def start_extra(self, number, **options):
+        """Start a run besides those of the steady rate, and return its id."""
+        key = uuid.uuid4().hex
+        run = self._persist(self.flows.start, bank.Transfer(number=number), key=key, on_duplicate="ignore", **options)
+        self.started.append(run.id)
+        return run.id
+
+    def wait_for_end(self, run_id):
+        rig.eventually(lambda: self._persist(self.flows.get, run_id).status.ended, 300, interval=0.2)
 
     def _persist(self, call, *arguments, **options):
         return rig.eventually(lambda: [call(*arguments, **options)], 300, ignoring=DatabaseUnavailable, interval=0.3)[0]
@@ -110,3 +128,4 @@ class Storm(rig.Setup):
         super().teardown()
         self.flows.engine.outbox.close()
         self.flows.engine.database.close()
+        self._proxies.close()
