@@ -36,7 +36,7 @@ class Slots:
     def __init__(self, limit: int) -> None:
         self.limit = max(limit, SMALLEST_LIMIT)
         self.step_limit = self.limit - max(2, self.limit // 4)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may release a slot at any moment
         self._held: set[Slot] = set()
         self._waiting: deque[Slot] = deque()
 

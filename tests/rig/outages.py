@@ -60,7 +60,9 @@ def _set_postgres_read_only(url, value):
 
 def allow_filling(url, *tables):
     """Prepare tables for `full`. This needs them to itself, so it comes before any work."""
-    execute(url, "CREATE TABLE full_tables (name varchar(64))")
+    # In InnoDB, a trigger's read would lock the table until its step ends.
+    engine = "ENGINE = MEMORY" if url.startswith("mysql") else ""
+    execute(url, f"CREATE TABLE full_tables (name varchar(64)) {engine}")
     for table in tables:
         if url.startswith("mysql"):
             execute(url, _MYSQL_FULL.format(table=table))

@@ -130,13 +130,44 @@ def test_a_worker_behind_a_stuck_proxy_obeys_sigterm(deployed):
 
 @only_in_full
 @pytest.mark.full_size
+@pytest.mark.parametrize("pool", ["gevent", "threads"])
+def test_a_stuck_proxy_on_other_pools(server_url, redis_server, tmp_path, pool):
+    with rig.Proxy(server_url) as proxy, Site(redis_server, proxy.url, tmp_path, SIZED) as site:
+        site.start_worker(pool=pool)
+        runs = hold_two_steps(site, "stuck")
+        proxy.silence()
+        site.open("stuck")
+
+        assert_goes_on(site, *runs)
+
+
+@only_in_full
+@pytest.mark.full_size
+@pytest.mark.parametrize("idle", [False, True])
+def test_a_caller_is_answered_in_time_when_new_connections_are_stuck_too(server_url, open_database, idle):
+    with rig.Proxy(server_url) as proxy:
+        database = open_database(proxy.url, ping_after=0 if idle else 600)
+        database.migrate()
+        proxy.silence(new=True)
+        began = time.monotonic()
+        with pytest.raises(DatabaseUnavailable):
+            database.ping()
+
+        assert time.monotonic() - began < 20
+        proxy.restore()
+        database.ping()
+
+
+@only_in_full
+@pytest.mark.full_size
 @pytest.mark.parametrize("kind", ["postgres", "mysql", "sqlite"])
 def test_a_disk_that_is_really_full(kind, redis_server, tmp_path):
     with ExitStack() as stack:
         disk = stack.enter_context(outages.small_disk(300))
-        url = f"sqlite:///{disk}/flows.db"
+        server, url = None, f"sqlite:///{disk}/flows.db"
         if kind == "mysql":
-            url = stack.enter_context(rig.MySQLServer(datadir=disk / "data")).url
+            server = stack.enter_context(rig.MySQLServer(datadir=disk / "data"))
+            url = server.url
         if kind == "postgres":
             url = stack.enter_context(rig.PostgresServer()).url
             shutil.chown(disk, "nobody")
@@ -154,6 +185,8 @@ def test_a_disk_that_is_really_full(kind, redis_server, tmp_path):
             site.open("full")
             worker.wait_for_log("Waiting for it")
             time.sleep(10)  # the outage's length
+        if server:
+            server.restart()  # InnoDB aborts if it has no room to roll back
 
         site.wait_for(run, timeout=RECOVERY_SECONDS)
         assert site.began(run) == ["reserve", "charge", "ship"]
