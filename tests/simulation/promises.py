@@ -55,7 +55,7 @@ def check_end(world):
             _check_compensations(audit, row, story)
     _check_signals(audit, query("SELECT payload, state FROM orchestrator_inbox WHERE kind = 'signal'"))
     leftovers = {
-        "letters": "orchestrator_inbox WHERE state IN ('new', 'held')",
+        "letters": "orchestrator_inbox WHERE state IN ('new', 'pending', 'held')",
         "subscriptions": "orchestrator_subscriptions",
         "tickets": "orchestrator_tickets WHERE state <> 'left'",
         "keys": "orchestrator_runs WHERE unique_key IS NOT NULL OR wanted_key IS NOT NULL",

@@ -88,7 +88,7 @@ class Tables:
     def post_due(self):
         """When a sweeper should next deliver a letter or route an event, if any is left."""
         times = self.query(
-            "SELECT pending_since FROM orchestrator_inbox WHERE state = 'new' "
+            "SELECT pending_since FROM orchestrator_inbox WHERE state IN ('new', 'pending') "
             "UNION ALL SELECT created_at FROM orchestrator_events WHERE state = 'new'"
         )
         return min((_time(time) for (time,) in times), default=None)
