@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from orchestrator import names
 from orchestrator.machine.happenings import Fault, RolledBack
+from orchestrator.machine.rollbacks import CONFLICT
 from orchestrator_stores.isolation import find_conflict
 from orchestrator_stores.outages import cause_of, is_disk_full
 
@@ -11,6 +12,6 @@ from orchestrator_stores.outages import cause_of, is_disk_full
 def rolled_back(error: BaseException, hook: str | None) -> RolledBack:
     """Its message is the database's own, without the statement or its values."""
     conflict = find_conflict(error)
-    kind = "TransactionConflict" if conflict else "TransactionLost"
+    kind = CONFLICT if conflict else "TransactionLost"
     message = names.storable(cause_of(conflict or error) or type(error).__name__, 500)
     return RolledBack(Fault(kind, message), hook, conflict is not None, is_disk_full(error))

@@ -6,9 +6,16 @@ from orchestrator.definition import StepSpec
 from orchestrator.machine.draft import Draft
 from orchestrator.machine.happenings import RolledBack
 from orchestrator.options import Retry
+from orchestrator_stores.records import RunRow, Status
 
+CONFLICT = "TransactionConflict"
 _AFTER_CONFLICT = Retry(delay=0.02, backoff=2, max_delay=60, jitter=True)
 _HAVE_EFFECTS = (None, "on_enter", "after")
+
+
+def is_rerunning(run: RunRow) -> bool:
+    """Whether an attempt is running after a conflict. What can wait must not write the run's row, and cause another."""
+    return run.status is Status.RUNNING and run.error_type == CONFLICT
 
 
 def rerun_or_pause(draft: Draft, spec: StepSpec, happened: RolledBack) -> None:
@@ -19,6 +26,7 @@ def rerun_or_pause(draft: Draft, spec: StepSpec, happened: RolledBack) -> None:
         draft.enter()
     if happened.hook in _HAVE_EFFECTS:
         run.lost = "resumed"  # its calls to others may have happened, so `on_resume` is due
+    run.error_type = None
     if not (happened.conflict or happened.disk_full):
         run.crashes += 1
 
@@ -30,6 +38,7 @@ def rerun_or_pause(draft: Draft, spec: StepSpec, happened: RolledBack) -> None:
             after_attempt=True,
         )
     elif happened.conflict:
+        run.error_type = CONFLICT
         wait = 0.0 if run.attempt == 1 else _AFTER_CONFLICT.wait(run.attempt - 1, f"{run.id}/{run.visit}")
         draft.again(wait, f"{run.step} runs again, because its transaction conflicted with another: {cause}.")
     elif happened.disk_full:

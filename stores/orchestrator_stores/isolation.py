@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import sqlalchemy as sa
 
+from orchestrator_stores.database import Database
+from orchestrator_stores.schema import runs
+
 _SQLSTATES = ("40001", "40P01")  # a serialization failure, and PostgreSQL's deadlock
 _MYSQL_CODES = (1020, 1213)  # a row changed since the snapshot, and a deadlock
 _MYSQL_DRIVERS = ("pymysql", "MySQLdb")
@@ -33,6 +36,18 @@ def _is_conflict(error: BaseException) -> bool:
     if driver == "oracledb":
         return str(error).startswith(("ORA-08177", "ORA-00060"))
     return (getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)) in _SQLSTATES
+
+
+def reach_run_directly(database: Database, connection: sa.Connection, run_id: str) -> str | None:
+    """Return the physical address of a run's row in PostgreSQL, and make the transaction prefer it to any scan.
+
+    At SERIALIZABLE, a search counts as reading a whole page of an index or a whole table. The checkpoints of
+    unrelated runs would then conflict, so the search is made on another connection.
+    """
+    connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
+    query = sa.select(sa.literal_column("CAST(ctid AS text)", sa.Text)).where(runs.c.id == run_id)
+    with database.connect() as other:
+        return other.scalar(query)
 
 
 def mariadb_checks_snapshot(connection: sa.Connection) -> bool:

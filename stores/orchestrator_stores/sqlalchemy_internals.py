@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -35,6 +35,28 @@ def given_isolation_level(engine: sa.Engine) -> str | None:
     dialect: Any = engine.dialect
     level: str | None = dialect._on_connect_isolation_level
     return level
+
+
+def pool_limit(pool: sa.QueuePool) -> int | None:
+    """The most connections that the pool would open, if it has a limit."""
+    if pool._max_overflow < 0:
+        return None
+    return pool.size() + pool._max_overflow
+
+
+def pool_options(pool: sa.Pool) -> dict[str, Any]:
+    """The arguments that give a new pool this one's listeners, dialect and `recycle`."""
+    return {"recycle": pool._recycle, "_dispatch": pool.dispatch, "dialect": pool._dialect}
+
+
+def pool_creator(pool: sa.Pool) -> Callable[..., Any]:
+    """The function that the pool was given to connect with."""
+    return pool._creator
+
+
+def connect_for(pool: sa.Pool, record: Any) -> Any:
+    """Open a driver's connection as the pool would, for an entry of another pool."""
+    return pool._invoke_creator(record)
 
 
 def in_async_call() -> bool:
