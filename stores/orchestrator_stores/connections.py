@@ -12,7 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator_stores import health
+from orchestrator_stores import health, sqlalchemy_internals
 from orchestrator_stores.drivers import CONNECT_ARGUMENTS as CONNECT_ARGUMENTS
 from orchestrator_stores.drivers import with_blocking_driver
 from orchestrator_stores.errors import ConfigurationError
@@ -106,13 +106,12 @@ def limit_of(target: Target) -> int | None:
     """The most connections that a lent Engine's pool would open, if it has a limit."""
     if not isinstance(target, sa.Engine) or not isinstance(target.pool, sa.QueuePool):
         return None
-    overflow = target.pool._max_overflow
-    return None if overflow < 0 else target.pool.size() + overflow
+    return sqlalchemy_internals.pool_limit(target.pool)
 
 
 def _pool_like(lent: Any, connect: Any) -> sa.Pool:
     """Without a limit of its own: `slots.py` applies one that cannot deadlock."""
-    same = {"recycle": lent._recycle, "_dispatch": lent.dispatch, "dialect": lent._dialect}
+    same = sqlalchemy_internals.pool_options(lent)
     return sa.QueuePool(connect, pool_size=_KEPT, max_overflow=-1, use_lifo=True, **same)
 
 
@@ -124,7 +123,7 @@ def _share_pool_listeners(lent: sa.Engine, engine: sa.Engine) -> None:
 
 def _unpooled(engine: sa.Engine) -> Callable[[], sa.PoolProxiedConnection]:
     """A function that connects as the engine would, outside its pool and without the pool's listeners."""
-    return sa.NullPool(engine.pool._creator, reset_on_return=None).connect
+    return sa.NullPool(sqlalchemy_internals.pool_creator(engine.pool), reset_on_return=None).connect
 
 
 def _with_connect_timeout(lent: sa.Engine) -> Callable[[Any], Any]:
@@ -148,7 +147,7 @@ def _with_connect_timeout(lent: sa.Engine) -> Callable[[Any], Any]:
     def create(record: Any) -> Any:
         token = _connecting.set(True)
         try:
-            return lent.pool._invoke_creator(record)
+            return sqlalchemy_internals.connect_for(lent.pool, record)
         finally:
             _connecting.reset(token)
 
