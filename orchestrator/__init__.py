@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from orchestrator.snapshots import HistoryEntry as HistoryEntry
     from orchestrator.snapshots import Run as Run
     from orchestrator.steps import step as step
-    from orchestrator_stores.records import Status as Status
+    from orchestrator_stores.enums import Status as Status
 
 _EXPORTS = {
     "context": "StepContext",

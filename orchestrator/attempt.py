@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import inspect
 import time
-import traceback
 from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
 from typing import Any
 
-from orchestrator import context, courier, names, payloads
+from orchestrator import courier, names, payloads
 from orchestrator.context import StepContext
+from orchestrator.current import current
 from orchestrator.definition import Code, Definition, StepSpec, Timing
 from orchestrator.durations import moment
 from orchestrator.engine import Engine
 from orchestrator.errors import RetryLater, StateError, StepMisuse, StepTimeout
+from orchestrator.faults import fault_of
 from orchestrator.hiding import Secrets
 from orchestrator.machine import happenings as on
 from orchestrator.machine import position
@@ -23,10 +24,11 @@ from orchestrator.restarts import Spawn
 from orchestrator.results import Received, StepResult
 from orchestrator.rollbacks import rolled_back
 from orchestrator_stores import events, inbox, limits
-from orchestrator_stores.columns import NAME_LENGTH, digest
+from orchestrator_stores.columns import digest
+from orchestrator_stores.enums import Phase
 from orchestrator_stores.isolation import find_conflict
 from orchestrator_stores.outages import is_outage
-from orchestrator_stores.records import Letter, Phase, RunRow
+from orchestrator_stores.records import Letter, RunRow
 from orchestrator_stores.sessions import StepTransaction
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded, ends_task
 
@@ -40,27 +42,10 @@ _RESULTS = {
     "on_reset": _CLEANING,
     "compensate": _CLEANING,
 }
-_PACKAGE = __file__.removesuffix("attempt.py")
 
 
 class ProcessDeath(BaseException):
     """The harness's stand-in for a killed process. Nothing in the engine catches it."""
-
-
-def fault_of(error: BaseException) -> on.Fault:
-    try:
-        message = str(error)
-    except Exception:
-        message = "(its message cannot be printed)"
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-        frames = frames.tb_next
-    try:
-        trace = "".join(traceback.format_exception(type(error), error, frames))
-    except Exception:
-        trace = "".join(traceback.format_tb(frames))
-    kind = names.storable(type(error).__name__)[:NAME_LENGTH]
-    return on.Fault(kind, names.storable(message, 2000), names.storable(trace, 30_000))
 
 
 class Attempt:
@@ -89,7 +74,7 @@ class Attempt:
     def perform(self) -> on.Report:
         if loss := self._after_a_loss():
             return loss
-        token = context.current.set(self.ctx)
+        token = current.set(self.ctx)
         try:
             report = self._load_and_run()
             if isinstance(report, on.Returned | on.HookDone | on.Opened):
@@ -100,7 +85,7 @@ class Attempt:
                 raise
             return self._failure(error)
         finally:
-            context.current.reset(token)
+            current.reset(token)
 
     def _load_and_run(self) -> on.Report:
         self.ctx._hook = "load"
@@ -112,7 +97,7 @@ class Attempt:
 
     def _afresh(self) -> on.Report:
         self.ctx = StepContext(self.engine, self.run, self.plan, self.transaction, self.secrets)
-        context.current.set(self.ctx)
+        current.set(self.ctx)
         return self._load_and_run()
 
     def _after_a_loss(self) -> on.Report | None:

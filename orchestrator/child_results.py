@@ -9,9 +9,10 @@ from orchestrator import hiding
 from orchestrator.engine import Engine
 from orchestrator.errors import NonRetryable
 from orchestrator.results import ChildResult, LargeResults
-from orchestrator.snapshots import result_of
+from orchestrator.views import result_of
 from orchestrator_stores import queries
-from orchestrator_stores.records import RunRow, Status
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
 
 _AT_ONCE_BYTES = 4 * 2**20
 _BATCH_BYTES = 2**20

@@ -13,7 +13,8 @@ from orchestrator.definition import PIPELINE, Code, Definition, Hook, StepSpec, 
 from orchestrator.durations import seconds
 from orchestrator.errors import DefinitionError, nearest
 from orchestrator.flow import Flow
-from orchestrator.options import Event, Limit, Retry, Signal, one_of, whole
+from orchestrator.names import one_of, whole
+from orchestrator.options import Event, Limit, Retry, Signal
 from orchestrator.redaction import marked_names
 from orchestrator.state import Bounds, FlowCodec, refuse_unsaved_fields
 from orchestrator.steps import Step

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import itertools
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
 from types import MappingProxyType
@@ -25,26 +24,15 @@ from orchestrator.errors import DatabaseUnavailable, StepMisuse, nearest
 from orchestrator.event_loop import off_loop
 from orchestrator.hiding import Secrets
 from orchestrator.machine import position
-from orchestrator.options import one_of, whole
+from orchestrator.names import one_of, whole
 from orchestrator.results import Ending, Received, StepResult, Undoing
 from orchestrator_stores import checkpoints
-from orchestrator_stores.records import RunRow, Status
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
 from orchestrator_stores.sessions import StepTransaction
-
-current: contextvars.ContextVar[StepContext | None] = contextvars.ContextVar("orchestrator_step", default=None)
 
 _NO_RESULT: Any = object()
 _POLL_EVERY = 0.5
-
-
-@contextlib.contextmanager
-def outside_steps() -> Iterator[None]:
-    """For what follows a commit. What a listener starts must not join the step that happened to cause it."""
-    token = current.set(None)
-    try:
-        yield
-    finally:
-        current.reset(token)
 
 
 class StepContext:

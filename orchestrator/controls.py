@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from orchestrator import courier, names, reading, redaction, starting
-from orchestrator.context import outside_steps
+from orchestrator.current import outside_steps
 from orchestrator.engine import Engine
 from orchestrator.errors import (
     DatabaseUnavailable,
@@ -23,13 +23,15 @@ from orchestrator.hiding import Secrets
 from orchestrator.machine.decide import decide
 from orchestrator.machine.happenings import Cancel, Pause, Resume, Skip
 from orchestrator.machine.outside import action_letter
-from orchestrator.options import one_of
+from orchestrator.names import one_of
 from orchestrator.reading import Filters, not_found, run_id_of, to_filter
-from orchestrator.snapshots import Run, snapshot
+from orchestrator.snapshots import Run
 from orchestrator.targets import RunTarget, target_for
+from orchestrator.views import snapshot
 from orchestrator.writing import step_of, viewing, writing
 from orchestrator_stores import checkpoints, inbox, interventions, pruning, queries
-from orchestrator_stores.records import LIVE, RunRow, Status, Transition
+from orchestrator_stores.enums import LIVE, Status
+from orchestrator_stores.records import RunRow, Transition
 
 # Which runs a bulk action takes when the filter names no status.
 _STATUSES = {

@@ -8,14 +8,15 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from orchestrator.context import outside_steps
+from orchestrator.current import outside_steps
 from orchestrator.engine import Engine
 from orchestrator.machine import position
 from orchestrator.machine.decide import decide
 from orchestrator.machine.happenings import Delivered, Happening
 from orchestrator.machine.outside import turns_owed
 from orchestrator_stores import checkpoints, events, inbox, keyed_events, limits
-from orchestrator_stores.records import Letter, Post, RunRow, Transition
+from orchestrator_stores.enums import Post
+from orchestrator_stores.records import Letter, RunRow, Transition
 
 # A caller delivers to this many runs itself. The rest of a large broadcast or cancel is the sweepers' work.
 _AT_ONCE = 200

@@ -13,7 +13,7 @@ from orchestrator.errors import RunNotFound
 from orchestrator.scheduling import all_schedules
 from orchestrator.snapshots import Run
 from orchestrator_stores import queries, schedules
-from orchestrator_stores.records import LIVE
+from orchestrator_stores.enums import LIVE
 
 _RUN_FIELDS = {
     "id",

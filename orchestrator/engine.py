@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta, tzinfo
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from celery import Celery
 from tzlocal import get_localzone
@@ -21,15 +21,13 @@ from orchestrator.observers import Observer
 from orchestrator.registry import Registry
 from orchestrator.settings import Settings, read_settings
 from orchestrator.state import Bounds
+from orchestrator.timetables import Schedule
 from orchestrator_stores import due
 from orchestrator_stores.database import Database
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_tasks import headers, routing
 from orchestrator_tasks.messages import Message, Probe
 from orchestrator_tasks.publisher import Publisher
-
-if TYPE_CHECKING:
-    from orchestrator.scheduling import Schedule
 
 log = logging.getLogger("orchestrator")
 T = TypeVar("T")

@@ -9,10 +9,11 @@ import time
 import sqlalchemy as sa
 
 from orchestrator import courier, scrubbing
-from orchestrator.attempt import Attempt, fault_of
+from orchestrator.attempt import Attempt
 from orchestrator.definition import Definition
 from orchestrator.engine import Engine, log
 from orchestrator.errors import DatabaseUnavailable
+from orchestrator.faults import fault_of
 from orchestrator.machine import happenings as on
 from orchestrator.machine import position
 from orchestrator.machine.decide import COMPLETED, decide, keep_running
@@ -20,8 +21,9 @@ from orchestrator.registry import lacks
 from orchestrator.rollbacks import rolled_back
 from orchestrator.seeding import arrival_of
 from orchestrator_stores import checkpoints, due, queries, schema_maps
+from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.outages import cause_of, is_disk_full, refuses_writes
-from orchestrator_stores.records import Phase, RunRow, Status, Transition
+from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.rows import copy_run
 from orchestrator_stores.sessions import StepTransaction
 from orchestrator_tasks.step_task import Delivery, Outcome, SoftTimeLimitExceeded

@@ -29,11 +29,12 @@ from orchestrator.host import Host
 from orchestrator.in_process import in_process_worker
 from orchestrator.observers import Listening, RunEvent
 from orchestrator.reading import Filters
-from orchestrator.scheduling import Schedule, add_schedule
+from orchestrator.scheduling import add_schedule
 from orchestrator.settings import read_settings
-from orchestrator.snapshots import HistoryEntry, Run, snapshot
+from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.targets import RunTarget
-from orchestrator.timetables import timetable
+from orchestrator.timetables import Schedule, timetable
+from orchestrator.views import snapshot
 from orchestrator.writing import step_of
 from orchestrator_stores import pipelines as saved_pipelines
 from orchestrator_stores.connections import Target

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from orchestrator import recovery, repair
 from orchestrator.engine import Engine
 from orchestrator.errors import ConfigurationError, InvalidInput
-from orchestrator.options import whole
+from orchestrator.names import whole
 from orchestrator_tasks.embedded import run_worker
 from orchestrator_tasks.messages import Probe
 

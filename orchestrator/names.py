@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Collection
+from typing import Any
 from uuid import UUID
 
-from orchestrator.errors import InvalidInput
-from orchestrator_stores.columns import NAME_LENGTH
+from pydantic import ValidationError
+
+from orchestrator.bounds import Bounds as Bounds
+from orchestrator.errors import DefinitionError, InvalidInput, nearest
+from orchestrator_stores.records import NAME_LENGTH
 
 
 def name(value: object, what: str, error: type[Exception] = InvalidInput) -> str:
@@ -42,3 +47,24 @@ def actor(by: object) -> str | None:
     if by is None:
         return None
     return storable(str(by))[:NAME_LENGTH] or None
+
+
+def one_of(value: object, choices: Collection[str], what: str, error: type[Exception] = DefinitionError) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise error(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}.{nearest(value, choices)}")
+
+
+def whole(value: object, least: int, what: str, error: type[Exception] = DefinitionError) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
+        raise error(f"{what} must be a whole number of at least {least}, not {value!r}.")
+    return value
+
+
+def explain(error: ValidationError, known: Any = ()) -> str:
+    """Pydantic's findings on one line, without the values, which may be private."""
+    parts = []
+    for item in error.errors()[:5]:
+        place = ".".join(map(str, item["loc"]))
+        hint = nearest(place, known) if item["type"] == "extra_forbidden" else ""
+        parts.append(f"{place}: {item['msg']}.{hint}" if place else f"{item['msg']}.")
+    return " ".join(parts)

@@ -12,7 +12,8 @@ from datetime import datetime
 from typing import Any
 
 from orchestrator.coroutines import run_to_end
-from orchestrator_stores.records import RunRow, Status, Transition
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow, Transition
 
 log = logging.getLogger("orchestrator")
 

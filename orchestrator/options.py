@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -13,22 +13,12 @@ from pydantic import PydanticUserError, TypeAdapter
 
 from orchestrator import names
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DefinitionError, NonRetryable, StepTimeout, nearest
+from orchestrator.errors import DefinitionError, NonRetryable, StepTimeout
+from orchestrator.names import one_of, whole
 
 ErrorTypes = type[BaseException] | tuple[type[BaseException], ...]
 
 _PERIODS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def one_of(value: object, choices: Collection[str], what: str, error: type[Exception] = DefinitionError) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise error(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}.{nearest(value, choices)}")
-
-
-def whole(value: object, least: int, what: str, error: type[Exception] = DefinitionError) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
-        raise error(f"{what} must be a whole number of at least {least}, not {value!r}.")
-    return value
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,13 @@ from orchestrator.errors import (
 )
 from orchestrator.machine.decide import decide
 from orchestrator.machine.happenings import Delivered
-from orchestrator.options import one_of, whole
-from orchestrator.snapshots import HistoryEntry, Run, current_entry, history_entry, snapshot
+from orchestrator.names import one_of, whole
+from orchestrator.snapshots import HistoryEntry, Run
+from orchestrator.views import current_entry, history_entry, snapshot
 from orchestrator.writing import Writing, started_here, viewing
 from orchestrator_stores import checkpoints, inbox, queries
-from orchestrator_stores.records import Post, RunRow, Status
+from orchestrator_stores.enums import Post, Status
+from orchestrator_stores.records import RunRow
 
 
 class Filters(TypedDict, total=False):

@@ -15,7 +15,8 @@ from orchestrator.machine.happenings import Lost, Resume
 from orchestrator.registry import lacks
 from orchestrator.targets import RunTarget
 from orchestrator_stores import checkpoints, due, queries, sessions, workers
-from orchestrator_stores.records import RunRow, Status
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
 from orchestrator_stores.workers import WorkerRow
 
 BATCH = 500

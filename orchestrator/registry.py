@@ -8,7 +8,8 @@ from orchestrator.definition import Definition
 from orchestrator.errors import DefinitionError, UnknownFlow, nearest
 from orchestrator.machine import position
 from orchestrator.machine.happenings import Unknown
-from orchestrator_stores.records import Phase, RunRow
+from orchestrator_stores.enums import Phase
+from orchestrator_stores.records import RunRow
 
 
 class Registry:

@@ -14,7 +14,7 @@ from orchestrator import courier, recovery, stalls
 from orchestrator.engine import Engine, message_for
 from orchestrator.errors import DatabaseUnavailable, InvalidInput
 from orchestrator.machine import position
-from orchestrator.options import whole
+from orchestrator.names import whole
 from orchestrator_stores import checkpoints, due, events, inbox
 from orchestrator_stores.records import RunRow
 

@@ -13,7 +13,8 @@ from orchestrator.engine import Engine
 from orchestrator.errors import StepMisuse
 from orchestrator.seeding import family_of, new_run
 from orchestrator_stores import lineage
-from orchestrator_stores.records import INHERITED, Entry, Phase, RunRow, Status
+from orchestrator_stores.enums import Phase, Status
+from orchestrator_stores.records import INHERITED, Entry, RunRow
 from orchestrator_stores.rows import copy_run
 
 _KEPT = (*INHERITED, "hero_type", "hero_id", "hero_model", "run_key", "schedule", "scheduled_for")

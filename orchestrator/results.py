@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from orchestrator.definition import Seed
-from orchestrator_stores.records import Status
+from orchestrator_stores.enums import Status
 
 Kind = Literal[
     "done",

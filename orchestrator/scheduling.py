@@ -6,25 +6,25 @@ import contextlib
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent import futures
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
 from orchestrator import names
-from orchestrator.attempt import fault_of
 from orchestrator.compiler import accepts
 from orchestrator.definition import Seed
 from orchestrator.engine import Engine, log
 from orchestrator.errors import DatabaseUnavailable, DefinitionError
+from orchestrator.faults import fault_of
 from orchestrator.flow import Flow
-from orchestrator.options import one_of
+from orchestrator.names import one_of
 from orchestrator.seeding import new_run
 from orchestrator.starting import seed_for
-from orchestrator.timetables import Cron, Once, Timetable
+from orchestrator.timetables import Cron, Once, Schedule, Timetable
 from orchestrator_stores import checkpoints, schedules
 from orchestrator_stores.records import Entry, RunRow
 from orchestrator_stores.schedules import ScheduleRow
@@ -34,25 +34,6 @@ _RETRY_AFTER = timedelta(seconds=30)
 _ASK_EVERY = timedelta(seconds=5)
 _AT_ONCE = 100
 _CALL_PATIENCE = 0.5
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """`make` is given the due time, and returns a flow instance or a `Seed`."""
-
-    name: str
-    make: Callable[[datetime], Any]
-    times: Timetable
-    overlap: str = "skip"
-    catch_up: bool = False
-
-    @property
-    def spec(self) -> str:
-        return str(self.times)[:255]
-
-    @property
-    def key(self) -> tuple[str, str]:
-        return self.name, self.spec
 
 
 def add_schedule(engine: Engine, flow: Any, name: str | None, times: Timetable, overlap: str, catch_up: bool) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from orchestrator import logs, redaction
-from orchestrator.attempt import Attempt, fault_of
+from orchestrator.attempt import Attempt
 from orchestrator.children import TASK_FLOW
+from orchestrator.faults import fault_of
 from orchestrator.machine import happenings as on
 from orchestrator_stores.records import RunRow
 

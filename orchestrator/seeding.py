@@ -10,7 +10,8 @@ from orchestrator.definition import Definition, Seed
 from orchestrator.durations import moment
 from orchestrator.engine import Engine
 from orchestrator.machine.decide import first
-from orchestrator_stores.records import INHERITED, Phase, RunRow, Status
+from orchestrator_stores.enums import Phase, Status
+from orchestrator_stores.records import INHERITED, RunRow
 from orchestrator_tasks import headers
 
 

@@ -11,13 +11,15 @@ from orchestrator import courier, names, payloads
 from orchestrator.engine import Engine, log
 from orchestrator.errors import InvalidInput, StaleSignal, UnknownSignal, nearest
 from orchestrator.machine import position
-from orchestrator.options import Signal, whole
+from orchestrator.names import whole
+from orchestrator.options import Signal
 from orchestrator.reading import not_found, run_id_of
 from orchestrator.state import encode_payload
 from orchestrator.writing import schema_map_of, step_of, writing
 from orchestrator_stores import checkpoints, events, inbox
 from orchestrator_stores.columns import digest
-from orchestrator_stores.records import Letter, Post, RunRow
+from orchestrator_stores.enums import Post
+from orchestrator_stores.records import Letter, RunRow
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,8 @@ from datetime import datetime, timedelta
 
 from orchestrator.engine import EAGER_ADVICE, Engine
 from orchestrator_stores import due, workers
-from orchestrator_stores.records import RunRow, Status
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
 from orchestrator_stores.workers import WorkerRow
 
 

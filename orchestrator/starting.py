@@ -16,11 +16,11 @@ from orchestrator.engine import Engine
 from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, nearest
 from orchestrator.flow import Flow
 from orchestrator.machine.outside import replacement
-from orchestrator.options import one_of, whole
+from orchestrator.names import one_of, whole
 from orchestrator.reading import not_found
 from orchestrator.seeding import new_run
-from orchestrator.snapshots import snapshot
 from orchestrator.state import FlowCodec
+from orchestrator.views import snapshot
 from orchestrator.writing import Writing, schema_map_of, step_of, viewing, writing
 from orchestrator_stores import checkpoints, inbox, lineage, schema_maps, starts
 from orchestrator_stores.columns import digest

@@ -16,24 +16,15 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from orchestrator import unknown_keys, zones
 from orchestrator.bounds import Bounds as Bounds
-from orchestrator.errors import DefinitionError, StateError, nearest
+from orchestrator.errors import DefinitionError, StateError
 from orchestrator.flow import Flow
+from orchestrator.names import explain
 from orchestrator.redaction import field_types
 
 _SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
 _EXTRA_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 _OURS = (unknown_keys.ATTRIBUTE, unknown_keys.TABLE)
 _ADVICE = "Declare its exact type, and keep validators from changing a value that is already valid."
-
-
-def explain(error: ValidationError, known: Any = ()) -> str:
-    """Pydantic's findings on one line, without the values, which may be private."""
-    parts = []
-    for item in error.errors()[:5]:
-        place = ".".join(map(str, item["loc"]))
-        hint = nearest(place, known) if item["type"] == "extra_forbidden" else ""
-        parts.append(f"{place}: {item['msg']}.{hint}" if place else f"{item['msg']}.")
-    return " ".join(parts)
 
 
 class FlowCodec:

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 
 from orchestrator.errors import InvalidTransition
 from orchestrator_stores import interventions, queries
-from orchestrator_stores.records import Phase, RunRow, Status
+from orchestrator_stores.enums import Phase, Status
+from orchestrator_stores.records import RunRow
 
 _OUTCOME_WORDS = {"forced": "cancelled", "continues": "started"}
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from datetime import timezone as fixed_offset
-from typing import Protocol
+from typing import Any, Protocol
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
@@ -190,3 +190,22 @@ def _zone(timezone: str | tzinfo | None) -> tzinfo | None:
     except (KeyError, ValueError, OSError):
         hint = nearest(name, available_timezones())
         raise DefinitionError(f"{timezone!r} is not a time zone such as 'Europe/Paris'.{hint}") from None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`make` is given the due time, and returns a flow instance or a `Seed`."""
+
+    name: str
+    make: Callable[[datetime], Any]
+    times: Timetable
+    overlap: str = "skip"
+    catch_up: bool = False
+
+    @property
+    def spec(self) -> str:
+        return str(self.times)[:255]
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.name, self.spec

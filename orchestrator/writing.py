@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from orchestrator import context
+from orchestrator.current import current, outside_steps
 from orchestrator.engine import Engine
 from orchestrator_stores import checkpoints
 from orchestrator_stores.callers import off_the_loop
@@ -56,7 +56,7 @@ class Writing:
 
     def __call__(self) -> None:
         # An error here must not look like a failed commit. The sweeper does what is left undone.
-        with context.outside_steps():
+        with outside_steps():
             for action in self.actions:
                 try:
                     action()
@@ -64,9 +64,9 @@ class Writing:
                     self._engine.unclassified("dispatch after a commit", error)
 
 
-def step_of(engine: Engine) -> context.StepContext | None:
+def step_of(engine: Engine) -> Any:
     """The step that is calling, if any. A task that a step left behind inherits its context, but is not the step."""
-    ctx = context.current.get()
+    ctx = current.get()
     return ctx if ctx is not None and ctx._engine is engine and not ctx._transaction.over else None
 
 

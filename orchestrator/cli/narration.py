@@ -11,8 +11,9 @@ from rich.text import Text
 from orchestrator.cli.output import ago, cell, console, status
 from orchestrator.cli.views import place_of
 from orchestrator.observers import Observer, step_name
-from orchestrator.snapshots import snapshot
-from orchestrator_stores.records import RunRow, Status, Transition
+from orchestrator.views import snapshot
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow, Transition
 
 
 class Narrator(Observer):

@@ -11,7 +11,7 @@ import click
 
 from orchestrator.errors import nearest
 from orchestrator.reading import Filters
-from orchestrator_stores.records import ENDED, LIVE, Status
+from orchestrator_stores.enums import ENDED, LIVE, Status
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

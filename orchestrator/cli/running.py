@@ -24,15 +24,15 @@ from orchestrator.cli.output import counted, remark
 from orchestrator.cli.parameters import timeout_option
 from orchestrator.cli.sandbox import sandbox
 from orchestrator.cli.sending import values_argument
-from orchestrator.cli.text import safe
 from orchestrator.cli.values import Values
+from orchestrator.display_text import safe
 from orchestrator.errors import DefinitionError, StaleSignal, nearest
 from orchestrator.facade import Orchestrator
 from orchestrator.flow import Flow
 from orchestrator.options import Event
 from orchestrator.snapshots import Run
 from orchestrator.steps import Step
-from orchestrator_stores.records import Status
+from orchestrator_stores.enums import Status
 
 _PIPELINES = (".yaml", ".yml")
 _GOING = (Status.READY, Status.RUNNING, Status.WAITING)

@@ -11,7 +11,8 @@ from orchestrator.cli.output import ago, cell, print_fields, print_json, print_s
 from orchestrator.errors import RunCancelled, RunFailed, RunPaused
 from orchestrator.facade import Orchestrator
 from orchestrator.snapshots import HistoryEntry, Run
-from orchestrator_stores.records import Entry, Status
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import Entry
 
 _MOST_LINES = 60
 _LONGEST_LINE = 2000

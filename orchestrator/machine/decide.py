@@ -9,7 +9,8 @@ from orchestrator.definition import Definition, StepSpec
 from orchestrator.machine import happenings as on
 from orchestrator.machine import outside, position, rollbacks
 from orchestrator.machine.draft import NEXT, Draft, Rules, address, ending
-from orchestrator_stores.records import Phase, Post, RunRow, Status, Transition
+from orchestrator_stores.enums import Phase, Post, Status
+from orchestrator_stores.records import RunRow, Transition
 
 _OUTCOMES = {
     "skip": "skipped",

@@ -15,7 +15,8 @@ from orchestrator.definition import Definition, StepSpec
 from orchestrator.machine import position
 from orchestrator.options import Signal
 from orchestrator.settings import Settings
-from orchestrator_stores.records import Entry, Letter, Phase, Post, RunRow, Status, Transition
+from orchestrator_stores.enums import Phase, Post, Status
+from orchestrator_stores.records import Entry, Letter, RunRow, Transition
 from orchestrator_stores.rows import copy_run
 
 Move = dict[str, Any]

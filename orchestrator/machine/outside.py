@@ -12,7 +12,8 @@ from orchestrator.errors import InvalidTransition
 from orchestrator.machine import happenings as on
 from orchestrator.machine import position
 from orchestrator.machine.draft import NEXT, Draft, ending
-from orchestrator_stores.records import Letter, Phase, Post, RunRow, Status
+from orchestrator_stores.enums import Phase, Post, Status
+from orchestrator_stores.records import Letter, RunRow
 
 _NAMED_CHILDREN = 5
 

@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 from uuid import UUID
 
 from orchestrator.definition import StepSpec
-from orchestrator_stores.records import Phase, RunRow, Status
+from orchestrator_stores.enums import Phase, Status
+from orchestrator_stores.records import RunRow
 
 UNKNOWN_CODE = "UnknownCode"
 IN_VISIT = (Phase.ARRIVE, Phase.OPEN, Phase.ENTER, Phase.TICK, Phase.REMIND, Phase.JOIN)

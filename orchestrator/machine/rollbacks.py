@@ -6,7 +6,8 @@ from orchestrator.definition import StepSpec
 from orchestrator.machine.draft import Draft
 from orchestrator.machine.happenings import RolledBack
 from orchestrator.options import Retry
-from orchestrator_stores.records import RunRow, Status
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
 
 CONFLICT = "TransactionConflict"
 _AFTER_CONFLICT = Retry(delay=0.02, backoff=2, max_delay=60, jitter=True)

@@ -16,7 +16,7 @@ from orchestrator.definition import Definition, Seed
 from orchestrator.durations import Duration
 from orchestrator.engine import Engine, log
 from orchestrator.errors import InvalidInput, InvalidTransition, UnknownFlow, nearest
-from orchestrator.options import whole
+from orchestrator.names import whole
 from orchestrator.pipelines import naming, reruns, triggers
 from orchestrator.pipelines.compiler import Compiled
 from orchestrator.pipelines.errors import Findings, InvalidPipeline
@@ -29,9 +29,9 @@ from orchestrator.pipelines.reading import Document
 from orchestrator.pipelines.registry import Handlers
 from orchestrator.pipelines.saved import SavedPipeline, SavedVersion, check_unchanged, saved_pipeline
 from orchestrator.pipelines.validation import as_stored, check_pipeline, parse_pipeline, pipeline_of, read_pipeline
-from orchestrator.scheduling import Schedule
-from orchestrator.snapshots import Run, snapshot
-from orchestrator.timetables import Timetable
+from orchestrator.snapshots import Run
+from orchestrator.timetables import Schedule, Timetable
+from orchestrator.views import snapshot
 from orchestrator_stores import jobs, schedules
 from orchestrator_stores import pipelines as store
 from orchestrator_stores.database import Database

@@ -26,7 +26,8 @@ from orchestrator.pipelines.model import (
 )
 from orchestrator.pipelines.printing import with_printed_text
 from orchestrator.pipelines.steps import Step
-from orchestrator_stores.records import Phase, RunRow
+from orchestrator_stores.enums import Phase
+from orchestrator_stores.records import RunRow
 
 if TYPE_CHECKING:
     from orchestrator.pipelines.catalog import Pipelines

@@ -7,8 +7,9 @@ import logging
 from orchestrator.machine.decide import COMPLETED
 from orchestrator.observers import Observer
 from orchestrator.pipelines import naming
+from orchestrator_stores.enums import Status
 from orchestrator_stores.jobs import PREFIX, TASK_MARK
-from orchestrator_stores.records import RunRow, Status, Transition
+from orchestrator_stores.records import RunRow, Transition
 
 log = logging.getLogger("orchestrator.pipelines.jobs")
 

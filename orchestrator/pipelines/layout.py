@@ -15,7 +15,7 @@ from orchestrator.pipelines import credentials
 from orchestrator.pipelines.model import CeleryTask, Each, Fork, Parallel, Pipeline, SignalWait, StepTask, Switch
 from orchestrator.pipelines.naming import flow_name
 from orchestrator.pipelines.syntax import variables_in
-from orchestrator_stores.columns import NAME_LENGTH
+from orchestrator_stores.records import NAME_LENGTH
 
 OUTPUTS, END, UNWIND = "outputs", "end", "unwind"
 

@@ -25,7 +25,7 @@ from orchestrator.pipelines.layout import END, OUTPUTS, Place, Track
 from orchestrator.pipelines.model import Each, HandlerTask, Sleep, StepTask, Switch
 from orchestrator.pipelines.values import as_text
 from orchestrator.results import StepResult
-from orchestrator_stores.records import Status
+from orchestrator_stores.enums import Status
 
 if TYPE_CHECKING:
     from orchestrator.pipelines.compiler import Compiled

@@ -21,7 +21,7 @@ from orchestrator.snapshots import Run
 from orchestrator.sweeper import tidy
 from orchestrator_stores import due, workers
 from orchestrator_stores.connections import Target
-from orchestrator_stores.records import Status
+from orchestrator_stores.enums import Status
 from orchestrator_stores.workers import Report, WorkerRow
 from orchestrator_tasks.messages import Message, Probe
 from orchestrator_tasks.step_task import run_here

@@ -14,7 +14,7 @@ from orchestrator import names, reading
 from orchestrator.engine import Engine
 from orchestrator.errors import InvalidInput, RunNotFound
 from orchestrator.facade import Orchestrator
-from orchestrator.options import one_of
+from orchestrator.names import one_of
 from orchestrator.pipelines import credentials, naming
 from orchestrator.pipelines.joblog import task_id
 from orchestrator.pipelines.syntax import has_expression

@@ -10,8 +10,8 @@ from orchestrator.facade import OnDuplicate, Orchestrator
 from orchestrator.repair import RepairReport
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.web.access import Access
+from orchestrator_stores.enums import Status
 from orchestrator_stores.jobs import PREFIX
-from orchestrator_stores.records import Status
 
 Count = Annotated[int, Query(ge=1, le=1000)]
 Visit = Annotated[int, Field(ge=1, lt=2**31)]

@@ -15,7 +15,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
 from orchestrator_stores.columns import MYSQL
-from orchestrator_stores.records import ENDED, LIVE, Entry, RunRow, Status
+from orchestrator_stores.enums import ENDED, LIVE, Status
+from orchestrator_stores.records import Entry, RunRow
 from orchestrator_stores.rows import WITH_STATE, WITHOUT_STATE, read_run
 from orchestrator_stores.schema import history, runs
 

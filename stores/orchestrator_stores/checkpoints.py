@@ -13,8 +13,9 @@ from orchestrator_stores import inbox as letters
 from orchestrator_stores.columns import Instant, ServerTime
 from orchestrator_stores.database import Database, insert_unless_duplicate
 from orchestrator_stores.direct import first_row
+from orchestrator_stores.enums import Post
 from orchestrator_stores.events import tenant_of
-from orchestrator_stores.records import Entry, Post, RunRow, Transition
+from orchestrator_stores.records import Entry, RunRow, Transition
 from orchestrator_stores.rows import (
     WITH_STATE,
     WITHOUT_STATE,

@@ -12,7 +12,8 @@ import sqlalchemy as sa
 
 from orchestrator_stores.columns import ServerTime
 from orchestrator_stores.database import Database
-from orchestrator_stores.records import RunRow, Status
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
 from orchestrator_stores.rows import WITHOUT_STATE, read_run
 from orchestrator_stores.schema import events, inbox, runs, subscriptions
 

@@ -14,8 +14,9 @@ import sqlalchemy as sa
 
 from orchestrator_stores.columns import Instant, ServerTime, digest
 from orchestrator_stores.database import Database, insert_unless_duplicate
+from orchestrator_stores.enums import LIVE, Phase, Post, Status
 from orchestrator_stores.inbox import NEW_STATES
-from orchestrator_stores.records import LIVE, NO_MAP, Phase, Post, Status
+from orchestrator_stores.records import NO_MAP
 from orchestrator_stores.schema import events, inbox, runs, subscriptions
 
 _BATCH = 500

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from orchestrator_stores.records import LIVE
+from orchestrator_stores.enums import LIVE
 from orchestrator_stores.schema import runs, workers
 
 

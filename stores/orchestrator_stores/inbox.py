@@ -9,7 +9,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator_stores.database import insert_unless_duplicate
-from orchestrator_stores.records import Letter, Post, Transition
+from orchestrator_stores.enums import Post
+from orchestrator_stores.records import Letter, Transition
 from orchestrator_stores.schema import inbox
 
 BATCH = 500

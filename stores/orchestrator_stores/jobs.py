@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from orchestrator_stores.columns import Instant
-from orchestrator_stores.records import LIVE, RunRow
+from orchestrator_stores.enums import LIVE
+from orchestrator_stores.records import RunRow
 from orchestrator_stores.rows import WITH_STATE, read_run
 from orchestrator_stores.schema import history, runs
 

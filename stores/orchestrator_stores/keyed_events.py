@@ -12,8 +12,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator_stores.columns import Instant
+from orchestrator_stores.enums import Post
 from orchestrator_stores.events import ADDRESSED, route_within
-from orchestrator_stores.records import Post, RunRow
+from orchestrator_stores.records import RunRow
 from orchestrator_stores.schema import events, inbox, subscriptions
 
 # A step that uses one event in each visit would otherwise copy and give back all the rest each time.

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import sqlalchemy as sa
 
-from orchestrator_stores.records import RunRow, Status
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
 from orchestrator_stores.rows import WITH_STATE, read_run
 from orchestrator_stores.schema import history, runs
 

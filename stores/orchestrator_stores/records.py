@@ -4,46 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from enum import StrEnum
 from typing import Any
 
+from orchestrator_stores.enums import Phase, Post, Status
 
-class Status(StrEnum):
-    """Where a run stands. The last three are final."""
-
-    READY = "ready"
-    RUNNING = "running"
-    WAITING = "waiting"
-    PAUSED = "paused"
-    FINISHED = "finished"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-
-    @property
-    def ended(self) -> bool:
-        return self in ENDED
-
-
-ENDED = (Status.FINISHED, Status.FAILED, Status.CANCELLED)
 NO_MAP = "{}"  # the `schema_map` of a run that was started without one
-LIVE = (Status.READY, Status.RUNNING, Status.WAITING, Status.PAUSED)
-
-
-class Phase(StrEnum):
-    """The part of a step's visit that the run's next task will do."""
-
-    SUCCEED = "succeed"  # take the hero or key over from the run that this one replaces
-    ARRIVE = "arrive"  # work out the step's delay
-    OPEN = "open"  # fix the deadline and subscribe to events
-    ENTER = "enter"  # on_enter
-    TICK = "tick"  # the step's body
-    REMIND = "remind"  # retry a reminder
-    JOIN = "join"  # nothing, until the children have ended
-    LEAVE = "leave"  # go where `then` says; set by processes that lack the flow's code
-    EXIT = "exit"  # on_exit
-    RESET = "reset"  # on_reset
-    UNWIND = "unwind"  # find in the history what to compensate
-    UNDO = "undo"  # one compensation
 
 
 @dataclass(slots=True)
@@ -176,21 +141,6 @@ class Entry:
     id: int | None = None
 
 
-class Post(StrEnum):
-    """What a letter is about."""
-
-    SIGNAL = "signal"
-    EVENT = "event"
-    CHILD = "child"  # a child ended, got stuck or came unstuck
-    RELEASE = "release"  # a held child may begin
-    CANCEL = "cancel"
-    ACTION = "action"  # an operator's, from a caller's transaction
-    TURN = "turn"  # a limit's slot, or the hero or key, is free
-    # The last two are chores that must follow a commit, written with it so that a crash cannot skip them.
-    SUBSCRIBED = "subscribed"  # take the keyed events that the run is owed, and give back those that it left unused
-    VACATE = "vacate"
-
-
 @dataclass(slots=True)
 class Letter:
     """News for a run, written without locking it."""
@@ -238,3 +188,6 @@ class Transition:
             or self.used
             or self.discard
         )
+
+
+NAME_LENGTH = 255

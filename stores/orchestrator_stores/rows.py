@@ -12,7 +12,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator_stores.columns import Instant
-from orchestrator_stores.records import Entry, Phase, RunRow, Status
+from orchestrator_stores.enums import Phase, Status
+from orchestrator_stores.records import Entry, RunRow
 from orchestrator_stores.schema import runs
 
 _COLUMNS = [field.name for field in dataclasses.fields(RunRow) if field.name in runs.c]

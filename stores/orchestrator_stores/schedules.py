@@ -10,7 +10,7 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from orchestrator_stores.database import Database, ensure_row, insert_unless_duplicate
-from orchestrator_stores.records import Status
+from orchestrator_stores.enums import Status
 from orchestrator_stores.rows import WITHOUT_STATE, read_run
 from orchestrator_stores.schema import runs, schedules
 

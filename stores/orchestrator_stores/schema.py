@@ -6,7 +6,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator_stores.columns import NAME_LENGTH, Instant, ascii_id, json_text, long_text, serial
+from orchestrator_stores.columns import Instant, ascii_id, json_text, long_text, serial
+from orchestrator_stores.records import NAME_LENGTH
 
 metadata = sa.MetaData()
 Name = sa.String(NAME_LENGTH)

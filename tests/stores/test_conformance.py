@@ -12,7 +12,8 @@ import sqlalchemy as sa
 from orchestrator.names import new_run_id
 from orchestrator_stores import checkpoints, due, inbox, queries, workers
 from orchestrator_stores.database import Database
-from orchestrator_stores.records import Entry, Letter, Post, RunRow, Status, Transition
+from orchestrator_stores.enums import Post, Status
+from orchestrator_stores.records import Entry, Letter, RunRow, Transition
 from orchestrator_stores.schema import runs
 
 

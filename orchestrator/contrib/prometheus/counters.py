@@ -12,7 +12,8 @@ from orchestrator.contrib.prometheus import relay
 from orchestrator.contrib.prometheus.relay import Sample
 from orchestrator.engine import Engine
 from orchestrator.observers import Observer, step_name
-from orchestrator_stores.records import ENDED, RunRow, Transition
+from orchestrator_stores.enums import ENDED
+from orchestrator_stores.records import RunRow, Transition
 
 _COUNTERS = {
     "runs_started": ("Runs started.", ["flow"]),

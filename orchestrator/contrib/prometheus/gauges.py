@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from orchestrator.engine import Engine, log
 from orchestrator.errors import OrchestratorError
 from orchestrator_stores import gauges
-from orchestrator_stores.records import LIVE, Status
+from orchestrator_stores.enums import LIVE, Status
 from orchestrator_tasks.forks import between_forks
 
 _FAMILIES = {

@@ -8,7 +8,7 @@ from dataclasses import replace
 from orchestrator import reading
 from orchestrator.errors import InvalidInput
 from orchestrator.targets import RunTarget
-from orchestrator_stores.records import Phase, Status
+from orchestrator_stores.enums import Phase, Status
 
 _NUMBER = "([0-9]{0,18})"
 _TARGET = re.compile(f"([0-9a-f-]{{36}}):{_NUMBER}:({'|'.join(Phase)}|):{_NUMBER}:({'|'.join(Status)}|):{_NUMBER}")

@@ -11,12 +11,13 @@ from starlette.responses import Response
 from orchestrator import controls, reading
 from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
-from orchestrator.options import one_of
+from orchestrator.names import one_of
 from orchestrator.targets import RunTarget
 from orchestrator.web.console import actions, consequences, listing, rendering
 from orchestrator.web.console.call import Call, whole_number
 from orchestrator_stores import browsing, queries
-from orchestrator_stores.records import RunRow, Status
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
 
 MOST = 1000
 _SAMPLE, _SEARCHES = 8, 20

@@ -9,14 +9,15 @@ from orchestrator import reading
 from orchestrator.children import TASK_FLOW
 from orchestrator.definition import Definition
 from orchestrator.errors import InvalidInput
-from orchestrator.options import one_of
+from orchestrator.names import one_of
 from orchestrator.pipelines import naming
 from orchestrator.pipelines.model import Each
 from orchestrator.snapshots import Run
 from orchestrator.web.console import listing
 from orchestrator.web.console.call import Call, whole_number
 from orchestrator_stores import browsing
-from orchestrator_stores.records import RunRow, Status
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
 
 PAGE = 25
 _LARGEST_STATE = 65_536  # the page is read again every few seconds

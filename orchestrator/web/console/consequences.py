@@ -13,7 +13,8 @@ from orchestrator.pipelines import naming
 from orchestrator.web.console.call import Call
 from orchestrator.web.console.wording import counted, named
 from orchestrator_stores import browsing
-from orchestrator_stores.records import Phase, RunRow, Status
+from orchestrator_stores.enums import Phase, Status
+from orchestrator_stores.records import RunRow
 
 _ALWAYS = {
     "pause": "A paused run waits until it is resumed. An attempt that is running ends first, and no deadline moves.",

@@ -10,7 +10,8 @@ from orchestrator.machine import position
 from orchestrator.machine.decide import COMPLETED
 from orchestrator.web.console.drawing import Drawing, Mark, draw
 from orchestrator_stores.browsing import Stride
-from orchestrator_stores.records import Phase, RunRow, Status
+from orchestrator_stores.enums import Phase, Status
+from orchestrator_stores.records import RunRow
 
 _FAULTS = ("error", "timeout", "crashed")
 _BESIDE_THE_BODY = ("compensate", "on_exit", "on_reset", "after")  # skipping one of these hooks skips no step

@@ -11,12 +11,13 @@ from starlette.responses import Response
 from orchestrator import names, reading
 from orchestrator.engine import Engine
 from orchestrator.errors import InvalidInput
-from orchestrator.options import one_of
+from orchestrator.names import one_of
 from orchestrator.snapshots import Run
 from orchestrator.web.console.call import Call
 from orchestrator_stores import browsing
 from orchestrator_stores.browsing import Found, Search
-from orchestrator_stores.records import LIVE, RunRow, Status
+from orchestrator_stores.enums import LIVE, Status
+from orchestrator_stores.records import RunRow
 
 PAGE = 50
 PERIODS = {"15m": 900, "1h": 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}

@@ -20,7 +20,7 @@ from orchestrator.web.console.call import Call
 from orchestrator.web.console.drawing import Drawing, Mark, draw
 from orchestrator_stores import browsing
 from orchestrator_stores.browsing import COUNT_WINDOW, Crowd
-from orchestrator_stores.records import LIVE, Status
+from orchestrator_stores.enums import LIVE, Status
 
 _RECENT = timedelta(hours=24)
 _MOST_TROUBLES = 20

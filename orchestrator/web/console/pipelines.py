@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from orchestrator import dump
 from orchestrator.errors import InvalidInput, InvalidTransition, UnknownFlow
-from orchestrator.options import one_of
+from orchestrator.names import one_of
 from orchestrator.pipelines import PipelineChanged, naming
 from orchestrator.pipelines.catalog import SavedPipeline
 from orchestrator.pipelines.errors import InvalidPipeline

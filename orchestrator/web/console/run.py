@@ -12,11 +12,11 @@ from orchestrator import controls, reading, signalling
 from orchestrator.definition import Definition
 from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
-from orchestrator.options import one_of
+from orchestrator.names import one_of
 from orchestrator.pipelines import naming
 from orchestrator.pipelines.catalog import SavedPipeline
-from orchestrator.snapshots import current_entry, history_entry
 from orchestrator.targets import target_for
+from orchestrator.views import current_entry, history_entry
 from orchestrator.web.console import actions, children, consequences, forms, journey, timeline, wording
 from orchestrator.web.console.call import Call, whole_number
 from orchestrator_stores import browsing, interventions

@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from orchestrator import controls, reading, signalling
 from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, UnknownFlow
-from orchestrator.options import one_of
+from orchestrator.names import one_of
 from orchestrator.targets import RunTarget
 from orchestrator.web.console import actions, consequences, forms
 from orchestrator.web.console.call import Call, whole_number

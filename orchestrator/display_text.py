@@ -52,3 +52,15 @@ def safe_logging() -> Iterator[None]:
         yield
     finally:
         logging.lastResort = before
+
+
+def span(seconds: float) -> str:
+    """A length of time in its two largest units, such as "2h 5m"."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms"
+    if seconds < 59.95:
+        return f"{round(seconds, 1):g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    parts = [(minutes // 1440, "d"), (minutes // 60 % 24, "h"), (minutes % 60, "m"), (rest, "s")]
+    first = next(place for place, (amount, _) in enumerate(parts) if amount)
+    return " ".join(f"{amount}{unit}" for amount, unit in parts[first : first + 2] if amount)
