@@ -7,38 +7,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orchestrator.context import StepContext as StepContext
+    from orchestrator.authoring.flow import Flow as Flow
+    from orchestrator.authoring.options import Event as Event
+    from orchestrator.authoring.options import Limit as Limit
+    from orchestrator.authoring.options import Retry as Retry
+    from orchestrator.authoring.options import Signal as Signal
+    from orchestrator.authoring.results import ChildResult as ChildResult
+    from orchestrator.authoring.results import StepResult as StepResult
+    from orchestrator.authoring.steps import step as step
     from orchestrator.errors import *  # noqa: F403
     from orchestrator.facade import Orchestrator as Orchestrator
-    from orchestrator.flow import Flow as Flow
-    from orchestrator.observers import RunEvent as RunEvent
-    from orchestrator.options import Event as Event
-    from orchestrator.options import Limit as Limit
-    from orchestrator.options import Retry as Retry
-    from orchestrator.options import Signal as Signal
     from orchestrator.redaction import Redacted as Redacted
-    from orchestrator.results import ChildResult as ChildResult
-    from orchestrator.results import StepResult as StepResult
+    from orchestrator.runtime.observers import RunEvent as RunEvent
     from orchestrator.snapshots import HistoryEntry as HistoryEntry
     from orchestrator.snapshots import Run as Run
-    from orchestrator.steps import step as step
+    from orchestrator.worker.context import StepContext as StepContext
     from orchestrator_stores.enums import Status as Status
 
 _EXPORTS = {
-    "context": "StepContext",
+    "worker.context": "StepContext",
     "errors": (
         "ConfigurationError DatabaseUnavailable DefinitionError DuplicateRun InvalidInput InvalidTransition "
         "NonRetryable OrchestratorError RunCancelled RunFailed RunNotFound RunPaused SchemaError StaleSignal "
         "StateError StepMisuse StepTimeout UnknownFlow UnknownSignal"
     ),
     "facade": "Orchestrator",
-    "flow": "Flow",
-    "observers": "RunEvent",
-    "options": "Event Limit Retry Signal",
+    "authoring.flow": "Flow",
+    "runtime.observers": "RunEvent",
+    "authoring.options": "Event Limit Retry Signal",
     "redaction": "Redacted",
-    "results": "ChildResult StepResult",
+    "authoring.results": "ChildResult StepResult",
     "snapshots": "HistoryEntry Run Status",
-    "steps": "step",
+    "authoring.steps": "step",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -15,29 +15,31 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from celery import Celery
 
-from orchestrator import controls, dump, reading, repair, signalling, starting
-from orchestrator.attendant import Attendant
-from orchestrator.children import TASK_FLOW, task_flow
-from orchestrator.compiler import compile_flow, refuse_rival_limits
-from orchestrator.definition import PIPELINE, Definition
+from orchestrator.authoring.compiler import compile_flow, refuse_rival_limits
+from orchestrator.authoring.definition import PIPELINE, Definition
+from orchestrator.authoring.flow import Flow
+from orchestrator.authoring.timetables import Schedule, timetable
+from orchestrator.client import actions, reading, signalling, starting
+from orchestrator.client.reading import Filters
+from orchestrator.client.targets import RunTarget
+from orchestrator.client.views import snapshot
+from orchestrator.display import dump
 from orchestrator.durations import Duration, seconds
-from orchestrator.engine import Engine
 from orchestrator.errors import ConfigurationError, DefinitionError
-from orchestrator.executor import execute
-from orchestrator.flow import Flow
-from orchestrator.host import Host
-from orchestrator.in_process import in_process_worker
-from orchestrator.observers import Listening, RunEvent
-from orchestrator.reading import Filters
-from orchestrator.scheduling import add_schedule
+from orchestrator.maintenance import repair
+from orchestrator.maintenance.in_process import in_process_worker
+from orchestrator.maintenance.scheduling import add_schedule
+from orchestrator.maintenance.threads import Attendant
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.integration import Host
+from orchestrator.runtime.observers import Listening, RunEvent
+from orchestrator.runtime.transactions import step_of
 from orchestrator.settings import read_settings
 from orchestrator.snapshots import HistoryEntry, Run
-from orchestrator.targets import RunTarget
-from orchestrator.timetables import Schedule, timetable
-from orchestrator.views import snapshot
-from orchestrator.writing import step_of
+from orchestrator.worker.children import TASK_FLOW, task_flow
+from orchestrator.worker.executor import execute
 from orchestrator_stores import pipelines as saved_pipelines
-from orchestrator_stores.connections import Target
+from orchestrator_stores.db.connections import Target
 from orchestrator_tasks import embedded
 from orchestrator_tasks.install import Installation
 
@@ -339,7 +341,7 @@ class Orchestrator:
         return self._act("restart", RunTarget(id), session, by=by, to_step=step)
 
     def _act(self, name: str, target: RunTarget, session: Any, **options: Any) -> Run:
-        return controls.perform(self.engine, controls.action_named(name, **options), target, session)
+        return actions.perform(self.engine, actions.action_named(name, **options), target, session)
 
     def bulk(
         self,
@@ -354,13 +356,13 @@ class Orchestrator:
         to_step: str | None = None,
         session: Any = None,
         **filters: Unpack[Filters],
-    ) -> controls.BulkReport:
+    ) -> actions.BulkReport:
         """Act on every matching run, oldest first, at most `rate` a second.
 
         >>> flows.bulk("resume", flow="Checkout", error="ConnectionError", rate=20)
         """
         options: dict[str, Any] = {"by": by, "reason": reason, "force": force, "to_step": to_step, "session": session}
-        return controls.bulk(self.engine, action, filters, dry_run=dry_run, rate=rate, progress=progress, **options)
+        return actions.bulk(self.engine, action, filters, dry_run=dry_run, rate=rate, progress=progress, **options)
 
     def repair(self, dry_run: bool = False, *, limit: int | None = None) -> repair.RepairReport:
         """Send every due run again and recover lost attempts, now. Harmless to runs that are doing well.
@@ -371,7 +373,7 @@ class Orchestrator:
 
     def prune(self, older_than: Duration, *, dry_run: bool = False) -> int:
         """Delete runs that ended at least this long ago, with their history, and return how many."""
-        return controls.prune(self.engine, seconds(older_than, "older_than"), dry_run)
+        return actions.prune(self.engine, seconds(older_than, "older_than"), dry_run)
 
     def migrate(self) -> None:
         """Create or upgrade the tables. Safe from several processes at once."""

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from orchestrator.errors import ConfigurationError, nearest
-from orchestrator.names import explain
+from orchestrator.validation import explain
 
 PREFIX = "orchestrator_"
 

@@ -13,8 +13,8 @@ import pytest
 
 import orchestrator
 from orchestrator import Orchestrator, StepContext
+from orchestrator.authoring.steps import HOOKS, StepOptions
 from orchestrator.settings import Settings
-from orchestrator.steps import HOOKS, StepOptions
 from orchestrator.testing import Harness
 from tests.packaging.environments import lend, new_environment
 from tests.rig import ROOT

@@ -8,7 +8,7 @@ from collections import defaultdict
 from benchmarks.contenders import STEPS, ours
 from benchmarks.figures import Result
 from benchmarks.lab import sql
-from orchestrator_stores.schema import history, runs
+from orchestrator_stores.db.schema import history, runs
 from tests.rig import eventually
 
 _LISTS = [{}, {"status": "waiting"}, {"status": "paused"}, {"flow": "Gate"}]

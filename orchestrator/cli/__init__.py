@@ -59,7 +59,7 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         from orchestrator.cli.failures import in_one_line
-        from orchestrator.display_text import safe_logging
+        from orchestrator.display.text import safe_logging
 
         with in_one_line(), safe_logging():
             return super().invoke(ctx)

@@ -9,7 +9,7 @@ from enum import IntEnum
 import click
 
 from orchestrator import errors
-from orchestrator.display_text import line, safe
+from orchestrator.display.text import line, safe
 
 
 class Exit(IntEnum):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import click
 
+from orchestrator.authoring.definition import Definition
 from orchestrator.cli.application import pass_flows
-from orchestrator.definition import Definition
+from orchestrator.display.graph import graph_of, mermaid
 from orchestrator.errors import ConfigurationError, DatabaseUnavailable, InvalidInput, SchemaError, UnknownFlow
 from orchestrator.facade import Orchestrator
-from orchestrator.graph import graph_of, mermaid
 
 
 @click.command()

@@ -12,9 +12,9 @@ from orchestrator.cli.application import pass_flows
 from orchestrator.cli.failures import Failure
 from orchestrator.cli.output import json_option, print_json, print_section, print_table, remark, status
 from orchestrator.cli.parameters import filter_options, filters_in, timeout_option
+from orchestrator.client.reading import Filters
 from orchestrator.errors import nearest
 from orchestrator.facade import Orchestrator
-from orchestrator.reading import Filters
 from orchestrator.snapshots import HistoryEntry
 
 _LATEST = 20

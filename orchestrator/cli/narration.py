@@ -10,8 +10,8 @@ from rich.text import Text
 
 from orchestrator.cli.output import ago, cell, console, status
 from orchestrator.cli.views import place_of
-from orchestrator.observers import Observer, step_name
-from orchestrator.views import snapshot
+from orchestrator.client.views import snapshot
+from orchestrator.runtime.observers import Observer, step_name
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow, Transition
 

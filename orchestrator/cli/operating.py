@@ -11,19 +11,19 @@ from typing import Any, Literal
 import click
 from rich import progress as bars
 
-from orchestrator import controls
 from orchestrator.cli import views
 from orchestrator.cli.application import current_flows
 from orchestrator.cli.failures import Exit, Failure
 from orchestrator.cli.inspecting import remark_on_no_match
 from orchestrator.cli.output import attended, confirm, console, counted, json_option, print_json, remark
 from orchestrator.cli.parameters import filter_options, filters_in, per_second
-from orchestrator.controls import BulkReport
+from orchestrator.client import actions
+from orchestrator.client.actions import BulkReport
+from orchestrator.client.reading import Filters
+from orchestrator.client.targets import RunTarget
 from orchestrator.errors import RunNotFound
 from orchestrator.facade import Orchestrator
-from orchestrator.reading import Filters
 from orchestrator.snapshots import Run
-from orchestrator.targets import RunTarget
 
 Action = Literal["pause", "resume", "skip", "cancel", "restart"]
 
@@ -56,7 +56,7 @@ class _Order:
 
     def on_matches(self, filters: Filters, *, ask: bool) -> tuple[BulkReport, list[Run]]:
         """The question is about the runs that match now, and no run that matches later is touched."""
-        targets = controls.select(self.flows.engine, self.action, filters)
+        targets = actions.select(self.flows.engine, self.action, filters)
         if self.dry_run:
             ids = [target.run_id for target in targets]
             return BulkReport(ids), [self.flows.get(run_id) for run_id in ids[:_PREVIEW]]
@@ -65,9 +65,9 @@ class _Order:
         return self._perform(targets), []
 
     def _perform(self, targets: Sequence[RunTarget], *, visible: bool = True) -> BulkReport:
-        action = controls.action_named(self.action, **self.options)
+        action = actions.action_named(self.action, **self.options)
         with _progress(self.action, visible=visible) as advance:
-            return controls.perform_many(self.flows.engine, action, targets, self.rate, advance)
+            return actions.perform_many(self.flows.engine, action, targets, self.rate, advance)
 
 
 @contextmanager
@@ -101,7 +101,7 @@ def _report(order: _Order, report: BulkReport, runs: list[Run], filters: Filters
         remark(f"Would {order.action} {matched}.{more}" if filters else f"Would try to {order.action} {matched}.")
     elif report.done or filters:
         refused = f" {len(report.refused):,} refused." if report.refused else ""
-        remark(f"{controls.DONE[order.action].capitalize()} {counted(len(report.done), 'run')}.{refused}")
+        remark(f"{actions.DONE[order.action].capitalize()} {counted(len(report.done), 'run')}.{refused}")
 
 
 def _operator() -> str | None:

@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from rich.console import Console
 from rich.text import Text
 
-from orchestrator.display_text import inert, line, safe, without_passwords
+from orchestrator.display.text import inert, line, safe, without_passwords
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 
 import click
 
+from orchestrator.client.reading import Filters
 from orchestrator.errors import nearest
-from orchestrator.reading import Filters
 from orchestrator_stores.enums import ENDED, LIVE, Status
 
 Command = TypeVar("Command", bound=Callable[..., Any])

@@ -15,7 +15,9 @@ from typing import cast
 import click
 from celery import _state
 
-from orchestrator import reading
+from orchestrator.authoring.flow import Flow
+from orchestrator.authoring.options import Event
+from orchestrator.authoring.steps import Step
 from orchestrator.cli import views
 from orchestrator.cli.application import import_file, importing, named_flows, orchestrators_in
 from orchestrator.cli.failures import Exit, Failure
@@ -25,13 +27,11 @@ from orchestrator.cli.parameters import timeout_option
 from orchestrator.cli.sandbox import sandbox
 from orchestrator.cli.sending import values_argument
 from orchestrator.cli.values import Values
-from orchestrator.display_text import safe
+from orchestrator.client import reading
+from orchestrator.display.text import safe
 from orchestrator.errors import DefinitionError, StaleSignal, nearest
 from orchestrator.facade import Orchestrator
-from orchestrator.flow import Flow
-from orchestrator.options import Event
 from orchestrator.snapshots import Run
-from orchestrator.steps import Step
 from orchestrator_stores.enums import Status
 
 _PIPELINES = (".yaml", ".yml")

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from orchestrator import stalls
 from orchestrator.cli.failures import Exit, Failure
 from orchestrator.facade import Orchestrator
-from orchestrator.observers import Listening
+from orchestrator.runtime import stalls
+from orchestrator.runtime.observers import Listening
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from orchestrator import reading, stalls
+from orchestrator.authoring.options import Event
 from orchestrator.cli import views
 from orchestrator.cli.application import importing, pass_flows
 from orchestrator.cli.failures import Exit, Failure
@@ -16,11 +16,12 @@ from orchestrator.cli.operating import _operator
 from orchestrator.cli.output import json_option, print_json, remark
 from orchestrator.cli.parameters import duration_or_time, hero_pair, timeout_option
 from orchestrator.cli.values import Values
+from orchestrator.client import reading
+from orchestrator.client.starting import POLICIES
 from orchestrator.errors import DuplicateRun, UnknownFlow, nearest
 from orchestrator.facade import Orchestrator
-from orchestrator.options import Event
+from orchestrator.runtime import stalls
 from orchestrator.snapshots import Run
-from orchestrator.starting import POLICIES
 from orchestrator_stores import pipelines as saved_pipelines
 
 values_argument = click.argument("values", nargs=-1, metavar="[NAME=VALUE | JSON | @FILE | -]...")

@@ -11,8 +11,8 @@ from orchestrator.cli.failures import Exit
 from orchestrator.cli.output import attended, cell, confirm, counted, json_option, print_json, print_table, remark
 from orchestrator.cli.parameters import duration
 from orchestrator.facade import Orchestrator
-from orchestrator.repair import LISTED_RUNS, RepairReport
-from orchestrator_stores.migrate import ddl
+from orchestrator.maintenance.repair import LISTED_RUNS, RepairReport
+from orchestrator_stores.db.migrate import ddl
 
 
 @click.command()

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import ConfigurationError
-from orchestrator.observers import Observer, step_name
+from orchestrator.runtime.observers import Observer, step_name
 from orchestrator_stores.records import Entry, RunRow, Transition
 
 try:

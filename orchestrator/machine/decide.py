@@ -5,10 +5,10 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any, assert_never
 
-from orchestrator.definition import Definition, StepSpec
-from orchestrator.machine import happenings as on
-from orchestrator.machine import outside, position, rollbacks
-from orchestrator.machine.draft import NEXT, Draft, Rules, address, ending
+from orchestrator.authoring.definition import Definition, StepSpec
+from orchestrator.machine import inputs as on
+from orchestrator.machine import operators, position, rollbacks
+from orchestrator.machine.builder import NEXT, Draft, Rules, address, ending
 from orchestrator_stores.enums import Phase, Post, Status
 from orchestrator_stores.records import RunRow, Transition
 
@@ -37,7 +37,7 @@ def decide(
     draft.arrival = arrival
     draft.take_new_signals()
     if isinstance(happened, on.Outside):
-        outside.apply(draft, happened)
+        operators.apply(draft, happened)
         return draft.finish()
 
     new = draft.run
@@ -393,7 +393,7 @@ def _contested(draft: Draft, rivals: list[str]) -> None:
     elif run.nudged:
         draft.ready()
     else:
-        draft.out.letters += [outside.replacement(rival, run.id) for rival in rivals]
+        draft.out.letters += [operators.replacement(rival, run.id) for rival in rivals]
         draft.wait(None, f"Waiting for run {rivals[0]}, which it replaces, to end.")
 
 

@@ -6,7 +6,7 @@ import hashlib
 from datetime import UTC, datetime
 from uuid import UUID
 
-from orchestrator.definition import StepSpec
+from orchestrator.authoring.definition import StepSpec
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from orchestrator.definition import StepSpec
-from orchestrator.machine.draft import Draft
-from orchestrator.machine.happenings import RolledBack
-from orchestrator.options import Retry
+from orchestrator.authoring.definition import StepSpec
+from orchestrator.authoring.options import Retry
+from orchestrator.machine.builder import Draft
+from orchestrator.machine.inputs import RolledBack
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
 

@@ -1,6 +1,5 @@
 """Flows written in YAML. Needs the `pipelines` extra."""
 
-from orchestrator.pipelines.attempt import Attempt
 from orchestrator.pipelines.errors import (
     ExpressionError,
     Fault,
@@ -10,11 +9,12 @@ from orchestrator.pipelines.errors import (
     TaskRefused,
     UnknownHandler,
 )
-from orchestrator.pipelines.expressions import Scope
-from orchestrator.pipelines.handlers import Evaluation
+from orchestrator.pipelines.execution.attempt import Attempt
+from orchestrator.pipelines.expressions.evaluation import Scope
+from orchestrator.pipelines.handlers.base import Evaluation
+from orchestrator.pipelines.handlers.registry import Handlers
+from orchestrator.pipelines.language.model import Pipeline
 from orchestrator.pipelines.limits import Limits
-from orchestrator.pipelines.model import Pipeline
-from orchestrator.pipelines.registry import Handlers
 from orchestrator.pipelines.saved import PipelineChanged
 from orchestrator.pipelines.schema import json_schema
 from orchestrator.pipelines.validation import parse_pipeline

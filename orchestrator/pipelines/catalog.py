@@ -11,31 +11,33 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator import names, reading, starting
-from orchestrator.definition import Definition, Seed
+from orchestrator import validation
+from orchestrator.authoring.definition import Definition, Seed
+from orchestrator.authoring.timetables import Schedule, Timetable
+from orchestrator.client import reading, starting
+from orchestrator.client.views import snapshot
 from orchestrator.durations import Duration
-from orchestrator.engine import Engine, log
 from orchestrator.errors import InvalidInput, InvalidTransition, UnknownFlow, nearest
-from orchestrator.names import whole
 from orchestrator.pipelines import naming, reruns, triggers
-from orchestrator.pipelines.compiler import Compiled
 from orchestrator.pipelines.errors import Findings, InvalidPipeline
-from orchestrator.pipelines.expressions import Scope
-from orchestrator.pipelines.job import Job, JobCodec
-from orchestrator.pipelines.joblog import JobLog
+from orchestrator.pipelines.execution.compiler import Compiled
+from orchestrator.pipelines.execution.job import Job, JobCodec
+from orchestrator.pipelines.execution.joblog import JobLog
+from orchestrator.pipelines.expressions.evaluation import Scope
+from orchestrator.pipelines.handlers.registry import Handlers
+from orchestrator.pipelines.language.model import Input, Pipeline, Subflow
+from orchestrator.pipelines.language.reading import Document
 from orchestrator.pipelines.limits import Limits
-from orchestrator.pipelines.model import Input, Pipeline, Subflow
-from orchestrator.pipelines.reading import Document
-from orchestrator.pipelines.registry import Handlers
 from orchestrator.pipelines.saved import SavedPipeline, SavedVersion, check_unchanged, saved_pipeline
 from orchestrator.pipelines.validation import as_stored, check_pipeline, parse_pipeline, pipeline_of, read_pipeline
+from orchestrator.runtime.engine import Engine, log
 from orchestrator.snapshots import Run
-from orchestrator.timetables import Schedule, Timetable
-from orchestrator.views import snapshot
-from orchestrator_stores import jobs, schedules
+from orchestrator.validation import whole
 from orchestrator_stores import pipelines as store
-from orchestrator_stores.database import Database
+from orchestrator_stores import schedules
+from orchestrator_stores.db.database import Database
 from orchestrator_stores.pipelines import PipelineRow, VersionRow
+from orchestrator_stores.reports import jobs
 
 __all__ = ["Pipelines", "SavedPipeline", "SavedVersion"]
 
@@ -117,7 +119,9 @@ class Pipelines:
             store.update(connection, row)
             if document:
                 values = as_stored(document, self.handlers)
-                store.add_version(connection, VersionRow(id, row.version, document.text, values, names.actor(by), now))
+                store.add_version(
+                    connection, VersionRow(id, row.version, document.text, values, validation.actor(by), now)
+                )
             return saved_pipeline(row, store.read_version(connection, id, row.version))
 
     def set_active(self, id: str, active: bool, *, expect_revision: str | None = None) -> SavedPipeline:
@@ -228,7 +232,7 @@ class Pipelines:
         with self.engine.database.connect() as connection:
             check_unchanged(connection, row, None, expect_revision)
         seed = self._seed(row, JobCodec(self.engine).load(old.state or "", old.version).inputs, 0)
-        return snapshot(reruns.rerun(self.engine, old, seed, names.actor(by), once=once))
+        return snapshot(reruns.rerun(self.engine, old, seed, validation.actor(by), once=once))
 
     def seed(self, id: str, inputs: Mapping[str, Any] | None = None, *, depth: int = 0) -> Seed:
         """A job that has not started, for `ctx.spawn`, `flows.start_many` or `flows.astart`.
@@ -344,12 +348,12 @@ def _settings(name: str | None, description: str | None, active: bool | None, zo
     """Empty text clears a setting."""
     if not isinstance(active, bool | None):
         raise InvalidInput(f"active is True or False, not {active!r}.")
-    if description and (not isinstance(description, str) or names.storable(description, 10_000) != description):
+    if description and (not isinstance(description, str) or validation.storable(description, 10_000) != description):
         raise InvalidInput("A description must be text of at most 10,000 characters, without NUL or surrogates.")
     given = {
-        "name": name and names.name(name, "A pipeline's name"),
+        "name": name and validation.name(name, "A pipeline's name"),
         "description": description,
-        "timezone": zone and names.name(zone, "A time zone"),
+        "timezone": zone and validation.name(zone, "A time zone"),
         "active": active,
     }
     return {key: None if value == "" else value for key, value in given.items() if value is not None}

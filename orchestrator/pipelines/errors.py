@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from orchestrator.authoring.results import StepResult
 from orchestrator.errors import InvalidInput, NonRetryable, OrchestratorError, RetryLater
-from orchestrator.results import StepResult
 
 
 class Fault(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from orchestrator.errors import InvalidInput
 from orchestrator.pipelines.values import shown
-from orchestrator_stores.jobs import BRANCH, PREFIX
+from orchestrator_stores.reports.jobs import BRANCH, PREFIX
 
 _LONGEST = 200
 

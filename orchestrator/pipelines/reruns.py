@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
-from orchestrator import starting
-from orchestrator.definition import Seed
-from orchestrator.engine import Engine
+from orchestrator.authoring.definition import Seed
+from orchestrator.authoring.hidden_values import Secrets
+from orchestrator.client import starting
+from orchestrator.client.reading import not_found
 from orchestrator.errors import InvalidTransition
-from orchestrator.hiding import Secrets
-from orchestrator.reading import not_found
-from orchestrator.writing import writing
-from orchestrator_stores import checkpoints, queries
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.transactions import writing
 from orchestrator_stores.records import INHERITED, Entry, RunRow
+from orchestrator_stores.runs import checkpoints, queries
 
 
 def rerun(engine: Engine, old: RunRow, seed: Seed, by: str | None, *, once: bool) -> RunRow:

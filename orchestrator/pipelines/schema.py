@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from orchestrator.pipelines.fields import EXPRESSION_SCHEMA
-from orchestrator.pipelines.handlers import Handler
-from orchestrator.pipelines.model import ENGINE_TASKS, Branch, Case, Node, Pipeline
-from orchestrator.pipelines.registry import Handlers
+from orchestrator.pipelines.handlers.base import Handler
+from orchestrator.pipelines.handlers.registry import Handlers
+from orchestrator.pipelines.language.fields import EXPRESSION_SCHEMA
+from orchestrator.pipelines.language.model import ENGINE_TASKS, Branch, Case, Node, Pipeline
 
 
 def json_schema(handlers: Handlers) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from datetime import datetime, timedelta, tzinfo
 
+from orchestrator.authoring.timetables import Timetable, timetable
 from orchestrator.errors import DefinitionError, InvalidInput
 from orchestrator.pipelines.durations import parse_duration
 from orchestrator.pipelines.values import shown
-from orchestrator.timetables import Timetable, timetable
 from orchestrator_stores.pipelines import PipelineRow
 
 When = str | timedelta | datetime

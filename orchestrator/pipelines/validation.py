@@ -11,13 +11,15 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.errors import nearest
-from orchestrator.pipelines import credentials, spelling
-from orchestrator.pipelines.builtin import uppercase, variable
+from orchestrator.pipelines import credentials
 from orchestrator.pipelines.errors import ExpressionError, Fault, Findings, InvalidPipeline, TaskRefused
-from orchestrator.pipelines.handlers import TASK_KEYS, Evaluation, Handler, explain
-from orchestrator.pipelines.inputs import CONVERSIONS, SPELLINGS
-from orchestrator.pipelines.limits import DEFAULT_LIMITS, Limits
-from orchestrator.pipelines.model import (
+from orchestrator.pipelines.expressions.syntax import has_expression, parse_expression, split, uses_secret
+from orchestrator.pipelines.handlers.base import TASK_KEYS, Evaluation, Handler, explain
+from orchestrator.pipelines.handlers.builtin import uppercase, variable
+from orchestrator.pipelines.handlers.registry import Handlers
+from orchestrator.pipelines.language import spelling
+from orchestrator.pipelines.language.inputs import CONVERSIONS, SPELLINGS
+from orchestrator.pipelines.language.model import (
     ENGINE_TASKS,
     BaseTask,
     Case,
@@ -30,9 +32,8 @@ from orchestrator.pipelines.model import (
     Pipeline,
     keys_of,
 )
-from orchestrator.pipelines.reading import Document, read_yaml
-from orchestrator.pipelines.registry import Handlers
-from orchestrator.pipelines.syntax import has_expression, parse_expression, split, uses_secret
+from orchestrator.pipelines.language.reading import Document, read_yaml
+from orchestrator.pipelines.limits import DEFAULT_LIMITS, Limits
 from orchestrator.pipelines.values import shown
 from orchestrator.pipelines.variables import unknown_variables
 

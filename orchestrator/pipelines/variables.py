@@ -11,8 +11,10 @@ from typing import Any
 
 from orchestrator.errors import nearest
 from orchestrator.pipelines.errors import Fault
-from orchestrator.pipelines.handlers import Evaluation
-from orchestrator.pipelines.model import (
+from orchestrator.pipelines.expressions.syntax import variables_in
+from orchestrator.pipelines.handlers.base import Evaluation
+from orchestrator.pipelines.handlers.registry import Handlers
+from orchestrator.pipelines.language.model import (
     BaseTask,
     Branch,
     Each,
@@ -25,9 +27,7 @@ from orchestrator.pipelines.model import (
     StepTask,
     Switch,
 )
-from orchestrator.pipelines.reading import Document
-from orchestrator.pipelines.registry import Handlers
-from orchestrator.pipelines.syntax import variables_in
+from orchestrator.pipelines.language.reading import Document
 from orchestrator.pipelines.values import shown
 
 _MOST_WARNINGS = 100

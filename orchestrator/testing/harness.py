@@ -10,18 +10,20 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
-from orchestrator import courier, deployed_events, recovery
-from orchestrator.attempt import ProcessDeath
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import ConfigurationError, InvalidInput
 from orchestrator.facade import Orchestrator
-from orchestrator.observers import Listening, RunEvent
-from orchestrator.scheduling import Scheduler
+from orchestrator.maintenance import deployed_events, recovery
+from orchestrator.maintenance.scheduling import Scheduler
+from orchestrator.maintenance.sweeper import tidy
+from orchestrator.runtime import delivery
+from orchestrator.runtime.observers import Listening, RunEvent
 from orchestrator.snapshots import Run
-from orchestrator.sweeper import tidy
-from orchestrator_stores import due, workers
-from orchestrator_stores.connections import Target
+from orchestrator.worker.attempt import ProcessDeath
+from orchestrator_stores import workers
+from orchestrator_stores.db.connections import Target
 from orchestrator_stores.enums import Status
+from orchestrator_stores.runs import due
 from orchestrator_stores.workers import Report, WorkerRow
 from orchestrator_tasks.messages import Message, Probe
 from orchestrator_tasks.step_task import run_here
@@ -205,7 +207,7 @@ class Harness:
                 if lost and not recovery.take_over(engine, run, lost):
                     raise AssertionError(f"Run {run.id} is locked by an open transaction.")
                 self._recover_at = self._recover_at if lost else self.now + timedelta(seconds=engine.settings.lease)
-        while courier.catch_up(engine, self.now) and not self._has_due():
+        while delivery.catch_up(engine, self.now) and not self._has_due():
             pass
         self._scheduler.fire_due()
         recovery.send_timers(engine)

@@ -14,8 +14,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from orchestrator.engine import Engine
 from orchestrator.errors import ConfigurationError
+from orchestrator.runtime.engine import Engine
 from orchestrator.web.sessions import Sessions
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")

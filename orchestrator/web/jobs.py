@@ -10,18 +10,19 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from fastapi import APIRouter, Query
 from pydantic import AwareDatetime, Field
 
-from orchestrator import names, reading
-from orchestrator.engine import Engine
+from orchestrator import validation
+from orchestrator.client import reading
 from orchestrator.errors import InvalidInput, RunNotFound
 from orchestrator.facade import Orchestrator
-from orchestrator.names import one_of
 from orchestrator.pipelines import credentials, naming
-from orchestrator.pipelines.joblog import task_id
-from orchestrator.pipelines.syntax import has_expression
+from orchestrator.pipelines.execution.joblog import task_id
+from orchestrator.pipelines.expressions.syntax import has_expression
+from orchestrator.runtime.engine import Engine
 from orchestrator.snapshots import Run
+from orchestrator.validation import one_of
 from orchestrator.web.workflows import Camel
-from orchestrator_stores import jobs
-from orchestrator_stores.browsing import first_id_at
+from orchestrator_stores.reports import jobs
+from orchestrator_stores.reports.browsing import first_id_at
 
 T = TypeVar("T")
 Word = Literal["CREATED", "STARTED", "DELEGATING", "PAUSING", "PAUSED", "COMPLETED", "FAILED", "CANCELLED"]
@@ -229,7 +230,7 @@ def routes(flows: Orchestrator) -> APIRouter:
     @router.get("/history/task/pageable")
     def list_tasks(search: Annotated[TaskSearch, Query()]) -> Page[Task]:
         """A page of tasks."""
-        kind = names.name(search.type, "type") if search.type else None
+        kind = validation.name(search.type, "type") if search.type else None
         with engine.database.connect() as connection:
             rows, total = jobs.task_page(
                 connection, search.order(_TASK_SORTS, "startedAt"), kind=kind, **search.filters()

@@ -6,9 +6,9 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from orchestrator.contrib import prometheus
-from orchestrator.engine import log
 from orchestrator.errors import OrchestratorError
 from orchestrator.facade import Orchestrator
+from orchestrator.runtime.engine import log
 from orchestrator_stores import pipelines
 
 

@@ -14,9 +14,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator import errors, names
-from orchestrator.engine import log
+from orchestrator import errors, validation
 from orchestrator.pipelines.errors import InvalidPipeline
+from orchestrator.runtime.engine import log
 from orchestrator.web.console.refusals import is_browsing, refusal_page
 from orchestrator.web.console.rendering import path_of
 
@@ -88,7 +88,7 @@ def _malformed(request: Request, error: Any) -> Response:
         elif isinstance(item.get("input"), bytes):
             parts.append("Send the body as JSON, with the header `Content-Type: application/json`.")
         else:
-            parts.append(f"{names.storable(place, 100)}: {item['msg'].removeprefix('Value error, ').rstrip('.')}.")
+            parts.append(f"{validation.storable(place, 100)}: {item['msg'].removeprefix('Value error, ').rstrip('.')}.")
     return problem(400, "InvalidInput", " ".join(parts))
 
 

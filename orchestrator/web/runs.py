@@ -7,11 +7,11 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from orchestrator.errors import InvalidInput
 from orchestrator.facade import OnDuplicate, Orchestrator
-from orchestrator.repair import RepairReport
+from orchestrator.maintenance.repair import RepairReport
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.web.access import Access
 from orchestrator_stores.enums import Status
-from orchestrator_stores.jobs import PREFIX
+from orchestrator_stores.reports.jobs import PREFIX
 
 Count = Annotated[int, Query(ge=1, le=1000)]
 Visit = Annotated[int, Field(ge=1, lt=2**31)]

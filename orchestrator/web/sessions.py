@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator.engine import Engine
+from orchestrator.runtime.engine import Engine
 from orchestrator_stores import signouts
 
 COOKIE = "orchestrator_session"

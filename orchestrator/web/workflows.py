@@ -13,7 +13,7 @@ from pydantic.alias_generators import to_camel
 
 from orchestrator.errors import InvalidInput
 from orchestrator.facade import Orchestrator
-from orchestrator.pipelines.inputs import WrittenNumber
+from orchestrator.pipelines.language.inputs import WrittenNumber
 from orchestrator.pipelines.saved import SavedPipeline
 from orchestrator.pipelines.values import exact_number, unique_members
 from orchestrator.web.access import Access

@@ -14,12 +14,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator_stores import inbox
 from orchestrator_stores.columns import ServerTime
-from orchestrator_stores.database import Database, insert_unless_duplicate
+from orchestrator_stores.db.database import Database, insert_unless_duplicate
+from orchestrator_stores.db.schema import limits, runs, tickets
 from orchestrator_stores.enums import Post
+from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import Letter, RunRow
-from orchestrator_stores.schema import limits, runs, tickets
 
 _SPENT = tickets.c.state.in_(["started", "left"])
 _BATCH = 500

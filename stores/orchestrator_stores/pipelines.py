@@ -12,8 +12,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator_stores.database import ensure_row
-from orchestrator_stores.schema import pipeline_versions, pipelines
+from orchestrator_stores.db.database import ensure_row
+from orchestrator_stores.db.schema import pipeline_versions, pipelines
 
 
 @dataclass(slots=True)

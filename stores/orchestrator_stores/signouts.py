@@ -6,9 +6,9 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from orchestrator_stores.database import Database, insert_unless_duplicate
+from orchestrator_stores.db.database import Database, insert_unless_duplicate
+from orchestrator_stores.db.schema import ended_sessions
 from orchestrator_stores.errors import DatabaseUnavailable
-from orchestrator_stores.schema import ended_sessions
 
 
 def add(database: Database, session_id: str, expires_at: datetime, now: datetime) -> None:

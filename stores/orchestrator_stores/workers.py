@@ -9,7 +9,7 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from orchestrator_stores.columns import ServerTime
-from orchestrator_stores.schema import workers
+from orchestrator_stores.db.schema import workers
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import sqlalchemy as sa
 
-from orchestrator_stores.slots import DEFAULT_LIMIT
+from orchestrator_stores.db.slots import DEFAULT_LIMIT
 from orchestrator_tasks.messages import Probe
 from tests import rig
 from tests.rig import outages

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator import DatabaseUnavailable
 from orchestrator.cli import operating
-from orchestrator.targets import RunTarget
+from orchestrator.client.targets import RunTarget
 from tests.cli.shop import Order
 
 NOWHERE = "01900000-0000-7000-8000-000000000000"

@@ -4,7 +4,7 @@ import re
 import pytest
 from rich.cells import cell_len
 
-from orchestrator.display_text import without_passwords
+from orchestrator.display.text import without_passwords
 from tests.cli.shop import Order, Settlement
 
 AWKWARD = "[bold]a[/nope] :smile: \x1b[2J\x9b1m\x07\u202e\r\nError: forged"

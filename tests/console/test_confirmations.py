@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from orchestrator import DatabaseUnavailable, Flow, Retry, step
-from orchestrator.targets import RunTarget
+from orchestrator.client.targets import RunTarget
 from tests.console import shop
 from tests.console.reader import dialog, hidden, link, listed, section, steps, words
 

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from orchestrator import Flow, step
 from orchestrator.cli import main
-from orchestrator.graph import END, START, Graph, Node, graph_of, mermaid
+from orchestrator.display.graph import END, START, Graph, Node, graph_of, mermaid
 from orchestrator.web.console.drawing import Mark, draw
 from tests.console import shop
 

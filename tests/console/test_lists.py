@@ -7,7 +7,7 @@ import pytest
 from orchestrator import Orchestrator
 from orchestrator.testing import Harness
 from orchestrator.web.console import bulk, listing
-from orchestrator_stores import browsing
+from orchestrator_stores.reports import browsing
 from tests import rig
 from tests.console import shop
 from tests.console.reader import Reader, hidden, link, listed, section, words

@@ -3,7 +3,8 @@ from datetime import timedelta
 
 import pytest
 
-from orchestrator import Flow, Orchestrator, Signal, starting, step
+from orchestrator import Flow, Orchestrator, Signal, step
+from orchestrator.client import starting
 from orchestrator.testing import Harness
 from tests.console import shop
 from tests.console.reader import Reader, dialog, hidden, link, listed, section, steps, words

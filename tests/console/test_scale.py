@@ -9,10 +9,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import sqlalchemy as sa
 
-from orchestrator import Orchestrator, reading
+from orchestrator import Orchestrator
+from orchestrator.client import reading
 from orchestrator.web.console import bulk
-from orchestrator_stores import browsing, checkpoints
 from orchestrator_stores.records import Entry
+from orchestrator_stores.reports import browsing
+from orchestrator_stores.runs import checkpoints
 from tests.console import shop
 from tests.console.reader import Reader, link, listed, section
 

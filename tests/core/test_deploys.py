@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from orchestrator import Event, Flow, Orchestrator, step
 from orchestrator.testing import Harness
-from orchestrator_stores.schema import runs
+from orchestrator_stores.db.schema import runs
 
 
 @pytest.fixture

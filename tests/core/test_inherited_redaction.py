@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import pytest
 
 from orchestrator import Event, Flow, Redacted, Retry, step
-from orchestrator_stores import checkpoints
+from orchestrator_stores.runs import checkpoints
 
 IBAN = 'DE02 "Zoë" 1203'  # JSON and repr escape parts of it
 log = logging.getLogger("shop")

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from orchestrator import Event, Flow, Orchestrator, StaleSignal, step
-from orchestrator.sweeper import tidy
+from orchestrator.maintenance.sweeper import tidy
 from orchestrator.testing import Harness
 
 DAY = timedelta(days=1)

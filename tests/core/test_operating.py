@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from orchestrator import Flow, InvalidInput, InvalidTransition, Redacted, Retry, RunNotFound, step
-from orchestrator_stores.schema import runs
+from orchestrator_stores.db.schema import runs
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator import Event, Flow, step
-from orchestrator_stores import events
+from orchestrator_stores.messages import events
 
 PAID = Event("paid", key=lambda flow: "order-1")
 

@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from typing_extensions import TypedDict
 
 from orchestrator import Event, Flow, Signal, StateError, step
-from orchestrator.bounds import Bounds
-from orchestrator.state import FlowCodec
+from orchestrator.authoring.bounds import Bounds
+from orchestrator.authoring.state import FlowCodec
 
 BERLIN, PARIS = ZoneInfo("Europe/Berlin"), ZoneInfo("Europe/Paris")
 EVE = datetime(2031, 3, 29, 9, tzinfo=BERLIN)  # the clocks go forward that night

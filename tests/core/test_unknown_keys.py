@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, model_validator
 from typing_extensions import TypedDict
 
 from orchestrator import Flow, Orchestrator, StateError, step
-from orchestrator.bounds import Bounds
-from orchestrator.state import FlowCodec
+from orchestrator.authoring.bounds import Bounds
+from orchestrator.authoring.state import FlowCodec
 from orchestrator.testing import Harness
 
 

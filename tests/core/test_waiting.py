@@ -17,7 +17,7 @@ from orchestrator import (
     UnknownSignal,
     step,
 )
-from orchestrator_stores.schema import subscriptions
+from orchestrator_stores.db.schema import subscriptions
 
 DAY = timedelta(days=1)
 

@@ -10,7 +10,7 @@ from celery import Celery
 
 from orchestrator import Orchestrator
 from orchestrator.testing import Harness
-from orchestrator_stores import schema
+from orchestrator_stores.db import schema
 from tests import rig
 
 

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator import Flow, InvalidInput, Retry, controls, step
+from orchestrator import Flow, InvalidInput, Retry, step
+from orchestrator.client import actions
 
 
 @pytest.fixture
@@ -85,7 +86,7 @@ def test_each_action_takes_the_runs_that_it_makes_sense_for(flows, h, shop, acti
     assert (places(flows, runs), report.refused, shop.charged) == (after, {}, [])
 
 
-@pytest.mark.parametrize("action", controls.ACTIONS)
+@pytest.mark.parametrize("action", actions.ACTIONS)
 def test_a_dry_run_names_the_same_runs_and_changes_nothing(flows, h, shop, action):
     shop.start(h, "net", None, "fail")
     before = flows.runs()
@@ -155,7 +156,7 @@ def test_more_runs_than_a_page_are_all_matched(flows, h, shop):
 def test_the_rate_spaces_runs_evenly_and_a_stall_is_not_made_up_for(flows, h, shop, monkeypatch):
     shop.start(h, *["net"] * 5)
     clock, times = [0.0], []
-    monkeypatch.setattr(controls, "time", SimpleNamespace(monotonic=lambda: sum(clock), sleep=clock.append))
+    monkeypatch.setattr(actions, "time", SimpleNamespace(monotonic=lambda: sum(clock), sleep=clock.append))
 
     def note(done, total):
         times.append(sum(clock))

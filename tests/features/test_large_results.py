@@ -4,8 +4,9 @@ import tracemalloc
 
 import pytest
 
-from orchestrator import ChildResult, Flow, child_results, step
-from orchestrator_stores import schema
+from orchestrator import ChildResult, Flow, step
+from orchestrator.worker import child_results
+from orchestrator_stores.db import schema
 from tests.features.cluster import FULL
 
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 from orchestrator import DefinitionError, Flow, Limit, Retry, step
-from orchestrator.sweeper import tidy
+from orchestrator.maintenance.sweeper import tidy
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 from orchestrator import Flow, Limit, step
-from orchestrator.scheduling import Scheduler
+from orchestrator.maintenance.scheduling import Scheduler
 
 THREADS = 4
 

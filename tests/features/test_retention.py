@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from orchestrator import Flow, RunNotFound, step
-from orchestrator_stores import pruning
+from orchestrator_stores.runs import pruning
 
 DAY = timedelta(days=1)
 

@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from orchestrator import DefinitionError, Flow, Retry, UnknownFlow, step
-from orchestrator.scheduling import Scheduler
-from orchestrator.timetables import Every, Schedule
+from orchestrator.authoring.timetables import Every, Schedule
+from orchestrator.maintenance.scheduling import Scheduler
 from tests.rig import eventually
 
 HOUR = timedelta(hours=1)

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from orchestrator.timetables import timetable
+from orchestrator.authoring.timetables import timetable
 
 SPRING, AUTUMN = "2030-03-10", "2030-11-03"
 

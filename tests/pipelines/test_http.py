@@ -14,7 +14,7 @@ import pytest
 
 from orchestrator.errors import ConfigurationError
 from orchestrator.pipelines import Handlers, Scope, TaskFailed, TaskRefused
-from orchestrator_stores.schema import metadata
+from orchestrator_stores.db.schema import metadata
 from tests.rig import eventually
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.pipelines import InvalidPipeline, Limits
-from orchestrator.pipelines.reading import read_yaml
+from orchestrator.pipelines.language.reading import read_yaml
 
 CLEAN = "label: 주문 처리\ntasks:\n  - text: |\n      하나\n      둘\n"
 

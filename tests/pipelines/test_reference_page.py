@@ -8,8 +8,8 @@ import jsonschema
 import pytest
 
 from orchestrator.pipelines import Handlers, InvalidPipeline, Scope, json_schema, parse_pipeline
-from orchestrator.pipelines.functions import FUNCTIONS
-from orchestrator.pipelines.reading import read_yaml
+from orchestrator.pipelines.expressions.functions import FUNCTIONS
+from orchestrator.pipelines.language.reading import read_yaml
 
 PAGE = (Path(__file__).parents[2] / "docs/reference/pipelines.md").read_text(encoding="utf-8")
 

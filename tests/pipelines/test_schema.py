@@ -3,7 +3,7 @@ from jsonschema import Draft202012Validator
 from pydantic import BaseModel
 
 from orchestrator.pipelines import Handlers, InvalidPipeline, json_schema, parse_pipeline
-from orchestrator.pipelines.reading import read_yaml
+from orchestrator.pipelines.language.reading import read_yaml
 
 
 class Address(BaseModel):

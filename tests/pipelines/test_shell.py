@@ -55,7 +55,7 @@ def test_a_value_in_env_keeps_its_spelling(handlers, perform):
 def test_a_script_and_what_it_started_die_with_their_worker(tmp_path):
     os.mkfifo(tmp_path / "held")
     script = f"exec >{tmp_path}/held; sleep 60 & timeout 60 bash -c 'echo started; sleep 60'"
-    program = "import sys; from orchestrator.pipelines.shell import Shell; Shell(600, {}).bash(sys.argv[1])"
+    program = "import sys; from orchestrator.pipelines.handlers.shell import Shell; Shell(600, {}).bash(sys.argv[1])"
     with subprocess.Popen([sys.executable, "-c", program, script]) as worker, (tmp_path / "held").open("rb") as held:
         assert held.readline() == b"started\n"
         worker.kill()

@@ -6,7 +6,7 @@ Counts of messages and queries are then the same on every machine, however busy 
 from collections import Counter, deque
 from types import SimpleNamespace
 
-from orchestrator import lease, resending, sweeper
+from orchestrator.maintenance import lease, resending, sweeper
 from orchestrator_tasks.messages import Probe
 
 

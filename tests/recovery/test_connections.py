@@ -6,7 +6,7 @@ import threading
 import pytest
 import sqlalchemy as sa
 
-from orchestrator_stores.database import Database
+from orchestrator_stores.db.database import Database
 from orchestrator_tasks.forks import between_forks
 
 

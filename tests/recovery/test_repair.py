@@ -1,6 +1,7 @@
 import pytest
 
-from orchestrator import Flow, InvalidInput, Orchestrator, Retry, courier, step
+from orchestrator import Flow, InvalidInput, Orchestrator, Retry, step
+from orchestrator.runtime import delivery
 from orchestrator.testing import Harness
 from tests import rig
 from tests.recovery import shop
@@ -30,8 +31,8 @@ def test_repair_explains_what_it_would_do_and_then_does_it(make_site, redis_serv
     flushed, sleeping = site.start(shop.Order()), site.start(shop.Order(), delay=3600)
     redis_server.flush()
     with monkeypatch.context() as dying:  # the sender dies between its commit and the delivery
-        dying.setattr(courier, "deliver", lambda *_, **__: None)
-        dying.setattr(courier, "broadcast", lambda *_, **__: None)
+        dying.setattr(delivery, "deliver", lambda *_, **__: None)
+        dying.setattr(delivery, "broadcast", lambda *_, **__: None)
         with site.flows.engine.database.transaction() as connection:
             site.flows.signal(signalled, "paid", session=connection)
         site.flows.publish("settled", key="batch")

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from orchestrator import stalls
+from orchestrator.runtime import stalls
 from tests import rig
 from tests.recovery import shop
 from tests.recovery.deployment import DEFAULTS, FULL, QUICK

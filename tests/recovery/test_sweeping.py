@@ -7,10 +7,13 @@ import pytest
 import sqlalchemy as sa
 from celery import Celery
 
-from orchestrator import Flow, Orchestrator, controls, recovery, step
+from orchestrator import Flow, Orchestrator, step
+from orchestrator.client import actions
+from orchestrator.maintenance import recovery
 from orchestrator.testing import Harness
-from orchestrator_stores import due, events
-from orchestrator_stores.schema import runs
+from orchestrator_stores.db.schema import runs
+from orchestrator_stores.messages import events
+from orchestrator_stores.runs import due
 from orchestrator_tasks.worker import Worker
 
 
@@ -62,9 +65,9 @@ def test_a_slower_worker_does_not_resume_what_has_paused_again_for_a_person(flow
         monkeypatch.undo()
         recovery.resume_parked(flows.engine, None, "quick")
         h.drain()
-        controls.perform(*args, **options)
+        actions.perform(*args, **options)
 
-    monkeypatch.setattr(controls, "perform", after_a_quicker_worker)
+    monkeypatch.setattr(actions, "perform", after_a_quicker_worker)
     recovery.resume_parked(flows.engine, None, "slow")
     h.drain()
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from orchestrator import DatabaseUnavailable
-from orchestrator_stores import checkpoints
+from orchestrator_stores.runs import checkpoints
 from tests import rig
 from tests.recovery import shop
 from tests.recovery.deployment import DEFAULTS, FULL, SIZED
@@ -113,7 +113,7 @@ def test_a_frozen_worker_loses_its_row_locks_and_cannot_write_when_it_thaws(requ
 def test_a_process_frozen_inside_the_engines_own_transaction_lets_go_of_the_run(
     request, make_site, redis_server, monkeypatch, database
 ):
-    monkeypatch.setattr("orchestrator_stores.database._IDLE_SECONDS", 1)
+    monkeypatch.setattr("orchestrator_stores.db.database._IDLE_SECONDS", 1)
     site = make_site(redis_server, request.getfixturevalue(database))
     run, store = site.start(shop.Order()), site.flows.engine.database
 

@@ -3,7 +3,9 @@
 import contextlib
 from datetime import timedelta
 
-from orchestrator import DuplicateRun, InvalidTransition, courier, recovery
+from orchestrator import DuplicateRun, InvalidTransition
+from orchestrator.maintenance import recovery
+from orchestrator.runtime import delivery
 from tests.simulation.records import ENDED
 from tests.simulation.world import WORKERS
 
@@ -104,7 +106,7 @@ def sweep(world):
             engine.send(recovery.reserve_overdue(engine, None, recovery.BATCH), in_worker=True)
         if world.tables.post_due():
             world.note("sweep: delivers")
-            courier.catch_up(engine, now)
+            delivery.catch_up(engine, now)
         if any(row.error_type == "UnknownCode" for row in rows):
             recovery.resume_parked(engine, None, "sweeper")
 

@@ -4,11 +4,13 @@ import dataclasses
 
 import pytest
 
-from orchestrator import executor, restarts
 from orchestrator.machine import position
-from orchestrator.machine.draft import Draft
-from orchestrator_stores import checkpoints, keyed_events
-from orchestrator_stores.schema import inbox
+from orchestrator.machine.builder import Draft
+from orchestrator.runtime import restarts
+from orchestrator.worker import executor
+from orchestrator_stores.db.schema import inbox
+from orchestrator_stores.messages import keyed_events
+from orchestrator_stores.runs import checkpoints
 from tests.simulation.schedule import play_seeded
 from tests.simulation.world import Violation
 

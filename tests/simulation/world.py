@@ -15,10 +15,11 @@ from celery import Celery
 
 from orchestrator import Orchestrator
 from orchestrator.errors import DatabaseUnavailable
-from orchestrator.executor import execute
-from orchestrator.observers import Observer
-from orchestrator_stores import schema, workers
-from orchestrator_stores.database import Database
+from orchestrator.runtime.observers import Observer
+from orchestrator.worker.executor import execute
+from orchestrator_stores import workers
+from orchestrator_stores.db import schema
+from orchestrator_stores.db.database import Database
 from orchestrator_tasks.messages import Message
 from orchestrator_tasks.step_task import Delivery, SoftTimeLimitExceeded
 from tests.simulation.audit import Audit
@@ -113,7 +114,7 @@ class World(Observer, contextlib.ExitStack):
         time = SimpleNamespace(monotonic=lambda: self.now.timestamp(), sleep=lambda _: self.processes.give_way())
         for module in ("attempt", "engine", "executor"):
             self.enter_context(mock.patch(f"orchestrator.{module}.time", time))
-        self.enter_context(mock.patch("orchestrator.names.new_run_id", lambda: str(UUID(int=next(self.numbers)))))
+        self.enter_context(mock.patch("orchestrator.validation.new_run_id", lambda: str(UUID(int=next(self.numbers)))))
         self.enter_context(mock.patch.object(logging.getLogger("orchestrator"), "disabled", True))
 
     def reset(self, shapes, dice):

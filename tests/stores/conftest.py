@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator_stores.database import Database
+from orchestrator_stores.db.database import Database
 from tests import rig
 
 

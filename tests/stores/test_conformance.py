@@ -9,12 +9,14 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 import sqlalchemy as sa
 
-from orchestrator.names import new_run_id
-from orchestrator_stores import checkpoints, due, inbox, queries, workers
-from orchestrator_stores.database import Database
+from orchestrator.validation import new_run_id
+from orchestrator_stores import workers
+from orchestrator_stores.db.database import Database
+from orchestrator_stores.db.schema import runs
 from orchestrator_stores.enums import Post, Status
+from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import Entry, Letter, RunRow, Transition
-from orchestrator_stores.schema import runs
+from orchestrator_stores.runs import checkpoints, due, queries
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from orchestrator_stores import slots
+from orchestrator_stores.db import slots
 from orchestrator_stores.errors import DatabaseUnavailable
 from tests import rig
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 import sqlalchemy as sa
 
-from orchestrator_stores import drivers
-from orchestrator_stores.connections import url_of
+from orchestrator_stores.db import drivers
+from orchestrator_stores.db.connections import url_of
 from orchestrator_stores.errors import ConfigurationError, DatabaseUnavailable
 from tests import rig
 from tests.rig.drivers import OTHERS, with_driver

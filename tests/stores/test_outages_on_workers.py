@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 from orchestrator import DatabaseUnavailable
-from orchestrator_stores import checkpoints
+from orchestrator_stores.runs import checkpoints
 from tests import rig
 from tests.recovery import shop
 from tests.recovery.deployment import FULL, SIZED, Site

@@ -9,10 +9,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy.dialects.oracle.base import RESERVED_WORDS
 
-from orchestrator_stores import migrate
-from orchestrator_stores.database import Database
+from orchestrator_stores.db import migrate
+from orchestrator_stores.db.database import Database
+from orchestrator_stores.db.schema import metadata, runs
 from orchestrator_stores.errors import SchemaError
-from orchestrator_stores.schema import metadata, runs
 from tests.stores import oracle
 
 
@@ -33,7 +33,7 @@ def test_the_migration_makes_the_declared_schema(database_url):
 
 def test_several_processes_may_migrate_at_once(database_url):
     script = (
-        "import sys, alembic.command; from orchestrator_stores.database import Database;"
+        "import sys, alembic.command; from orchestrator_stores.db.database import Database;"
         "print(flush=True); input(); Database(sys.argv[1]).migrate()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

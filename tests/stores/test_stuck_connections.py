@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from orchestrator_stores import watchdog
+from orchestrator_stores.db import watchdog
+from orchestrator_stores.db.outages import is_outage
 from orchestrator_stores.errors import DatabaseUnavailable
-from orchestrator_stores.outages import is_outage
 from tests import rig
 from tests.rig.drivers import with_driver
 from tests.rig.outages import execute

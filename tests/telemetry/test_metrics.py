@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from orchestrator import ConfigurationError, Flow, Orchestrator, Retry, step
 from orchestrator.contrib import prometheus
 from orchestrator.testing import Harness
-from orchestrator_stores import gauges
+from orchestrator_stores.reports import gauges
 from tests import rig
 from tests.telemetry.scrapes import Scrape
 

@@ -10,8 +10,8 @@ from sqlalchemy.orm import Session
 
 from orchestrator import Flow, Orchestrator, step
 from orchestrator.testing import Harness
-from orchestrator_stores import borrowed
-from orchestrator_stores.database import Database
+from orchestrator_stores.application import borrowed
+from orchestrator_stores.db.database import Database
 from tests import rig
 from tests.transactions.models import Base, Line, Order
 

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from orchestrator import StepTimeout
-from orchestrator.coroutines import run_to_end
-from orchestrator.event_loop import off_loop
+from orchestrator.runtime.coroutines import run_to_end
+from orchestrator.runtime.event_loop import off_loop
 
 
 async def fail():

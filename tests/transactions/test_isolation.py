@@ -10,7 +10,7 @@ from celery import Celery
 
 from orchestrator import Flow, Limit, Orchestrator, Retry, step
 from orchestrator.testing import Harness
-from orchestrator_stores import sessions
+from orchestrator_stores.application import sessions
 from tests.rig import eventually
 from tests.transactions.models import Line, Order
 

@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy.orm import Session
 
 from orchestrator import DuplicateRun, Flow, InvalidTransition, RunNotFound, step
-from orchestrator_stores import checkpoints
+from orchestrator_stores.runs import checkpoints
 
 only = lambda *kinds: pytest.mark.parametrize("kind", kinds)  # noqa: E731
 

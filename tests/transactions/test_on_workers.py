@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from orchestrator import Orchestrator, StaleSignal
-from orchestrator_stores import borrowed
+from orchestrator_stores.application import borrowed
 from tests import rig
 from tests.rig import eventually
 from tests.transactions import app

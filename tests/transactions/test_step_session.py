@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from orchestrator import Flow, step
-from orchestrator_stores import checkpoints
+from orchestrator_stores.runs import checkpoints
 from tests.transactions.models import Line, Order
 
 only = lambda *kinds: pytest.mark.parametrize("kind", kinds)  # noqa: E731

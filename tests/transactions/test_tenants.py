@@ -10,9 +10,9 @@ from sqlalchemy.orm import Session
 
 from orchestrator import DefinitionError, DuplicateRun, Event, Flow, InvalidInput, Orchestrator, step
 from orchestrator.testing import Harness
-from orchestrator_stores import sqlalchemy_internals
 from orchestrator_stores.columns import digest
-from orchestrator_stores.schema import runs
+from orchestrator_stores.db import sqlalchemy_internals
+from orchestrator_stores.db.schema import runs
 from tests.transactions.models import Base, Line, Order
 
 only = lambda *kinds: pytest.mark.parametrize("kind", kinds)  # noqa: E731

@@ -14,10 +14,11 @@ from django.db import connections, transaction
 
 from orchestrator.contrib.django import internals
 from orchestrator.errors import ConfigurationError, SchemaError, nearest
-from orchestrator_stores import borrowed, migrate
-from orchestrator_stores.connections import CONNECT_ARGUMENTS, Target
-from orchestrator_stores.database import Database
-from orchestrator_stores.schema_maps import SchemaMap
+from orchestrator_stores.application import borrowed
+from orchestrator_stores.application.schema_maps import SchemaMap
+from orchestrator_stores.db import migrate
+from orchestrator_stores.db.connections import CONNECT_ARGUMENTS, Target
+from orchestrator_stores.db.database import Database
 
 _DRIVERS = {
     "psycopg": "postgresql+psycopg",

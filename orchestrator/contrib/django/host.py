@@ -13,18 +13,18 @@ from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db import connections, models, router, transaction
 
-from orchestrator import names
+from orchestrator import validation
+from orchestrator.authoring.definition import StepSpec
 from orchestrator.contrib.django import databases, internals
 from orchestrator.contrib.django.steps import DjangoStep, has_lost_connection
-from orchestrator.coroutines import run_to_end
-from orchestrator.definition import StepSpec
 from orchestrator.errors import ConfigurationError, DatabaseUnavailable, InvalidInput
-from orchestrator.host import Hero, Host, Joined
-from orchestrator_stores import callers, schema_maps
-from orchestrator_stores.connections import Target
-from orchestrator_stores.database import Database
+from orchestrator.runtime.coroutines import run_to_end
+from orchestrator.runtime.integration import Hero, Host, Joined
+from orchestrator_stores.application import callers, schema_maps
+from orchestrator_stores.application.sessions import StepTransaction
+from orchestrator_stores.db.connections import Target
+from orchestrator_stores.db.database import Database
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.sessions import StepTransaction
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class DjangoHost(Host):
 
     def __init__(self, alias: str) -> None:
         super().__init__(None)
-        self.alias = names.name(alias, 'django=, the alias of a database such as "default",', ConfigurationError)
+        self.alias = validation.name(alias, 'django=, the alias of a database such as "default",', ConfigurationError)
         aliases.add(alias)
 
     def missing_internals(self) -> list[str]:
@@ -189,5 +189,5 @@ class DjangoHost(Host):
 
 def _hero(row: Any) -> Hero:
     meta = row._meta
-    identifier = names.name(meta.pk.value_to_string(row), "A hero's id")
+    identifier = validation.name(meta.pk.value_to_string(row), "A hero's id")
     return Hero(meta.concrete_model._meta.label, identifier, meta.label)

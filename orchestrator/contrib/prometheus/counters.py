@@ -10,8 +10,8 @@ from prometheus_client.registry import Collector
 
 from orchestrator.contrib.prometheus import relay
 from orchestrator.contrib.prometheus.relay import Sample
-from orchestrator.engine import Engine
-from orchestrator.observers import Observer, step_name
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.observers import Observer, step_name
 from orchestrator_stores.enums import ENDED
 from orchestrator_stores.records import RunRow, Transition
 

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 
 from orchestrator.contrib.prometheus.counters import Counters
 from orchestrator.contrib.prometheus.relay import Receiver
-from orchestrator.engine import log
+from orchestrator.runtime.engine import log
 
 
 class Endpoint:

@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from orchestrator import controls, reading
+from orchestrator.client import actions, reading
+from orchestrator.client.targets import RunTarget
 from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
-from orchestrator.names import one_of
-from orchestrator.targets import RunTarget
-from orchestrator.web.console import actions, consequences, listing, rendering
+from orchestrator.validation import one_of
+from orchestrator.web.console import action_forms, consequences, listing, rendering
 from orchestrator.web.console.call import Call, whole_number
-from orchestrator_stores import browsing, queries
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.reports import browsing
+from orchestrator_stores.runs import queries
 
 MOST = 1000
 _SAMPLE, _SEARCHES = 8, 20
@@ -30,14 +31,14 @@ class Chosen(NamedTuple):
 
 def confirmation(call: Call) -> Response:
     action, given = call.query.get("action", ""), listing.filters_of(call)
-    one_of(action, controls.ACTIONS, "The action", InvalidInput)
+    one_of(action, actions.ACTIONS, "The action", InvalidInput)
     if call.read_only:
         return call.redirect("/runs", **given)
     ticked = [reading.run_id_of(text) for text in call.request.query_params.getlist("run")[:MOST]]
     which = listing.search_of(call, given)
     statuses = tuple(map(Status, which.statuses or Status))
     if not ticked and len(statuses) > 1:
-        statuses = tuple(status for status in statuses if status in controls.usual_statuses(action, which.step))
+        statuses = tuple(status for status in statuses if status in actions.usual_statuses(action, which.step))
     if ticked:
         with call.engine.database.connect() as connection:
             rows = browsing.read_runs(connection, ticked)
@@ -50,13 +51,13 @@ def confirmation(call: Call) -> Response:
     return call.page(
         "bulk.html",
         action=action,
-        done=controls.DONE[action],
+        done=actions.DONE[action],
         causes=listing.CAUSES,
         given=given,
         back=_back(call),
         ticked=len(ticked),
         statuses=statuses,
-        targets=[actions.encoded(each.target) for each in chosen],
+        targets=[action_forms.encoded(each.target) for each in chosen],
         sentences=consequences.of_many(call, action, runs),
         more=more,
         sample=listing.presentable(call.engine, runs[:_SAMPLE]),
@@ -100,25 +101,25 @@ def _choose(
     call: Call, action: str, rows: Sequence[RunRow], statuses: Sequence[str], which: queries.Filter | None
 ) -> list[Chosen]:
     """Those of the rows that the action fits."""
-    fitting = {run.id: run for run in rows if run.status in statuses and action in controls.available(call.engine, run)}
+    fitting = {run.id: run for run in rows if run.status in statuses and action in actions.available(call.engine, run)}
     if action == "cancel":  # a run that is ending can be cancelled only by force, on its own page
         fitting = {run.id: run for run in fitting.values() if not position.doomed(run)}
-    targets = controls.select_among(call.engine, action, list(fitting.values()), which)
+    targets = actions.select_among(call.engine, action, list(fitting.values()), which)
     return [Chosen(fitting[target.run_id], target) for target in targets]
 
 
 def perform(call: Call) -> Response:
     name, texts = call.form.get("action", ""), call.form.get("targets", "").split()
-    action = controls.action_named(name, by=call.by, reason=call.form.get("reason"))
+    action = actions.action_named(name, by=call.by, reason=call.form.get("reason"))
     if len(texts) > MOST:
         raise InvalidInput(f"The console acts on at most {MOST:,} runs at a time.")
     given, statuses = listing.filters_of(call), call.form.get("statuses", "").split()
     which = queries.Filter(step=given.get("step"), error_type=given.get("error"), statuses=statuses)
-    targets = [replace(actions.decoded(text), filter=which) for text in sorted(set(texts))]
+    targets = [replace(action_forms.decoded(text), filter=which) for text in sorted(set(texts))]
     back, outage = _back(call), None
     try:
-        report = controls.perform_many(call.engine, action, targets)
-    except controls.BulkInterrupted as error:
+        report = actions.perform_many(call.engine, action, targets)
+    except actions.BulkInterrupted as error:
         report, outage = error.report, str(error.__cause__)
     remaining = targets[len(report.done) + len(report.refused) :]
     # Not `call.page`, which may ask the database for the time.
@@ -127,10 +128,10 @@ def perform(call: Call) -> Response:
         "bulk_report.html",
         503 if outage else 200,
         call=call,
-        word=controls.DONE[name],
+        word=actions.DONE[name],
         report=report,
         outage=outage,
         untouched=[target.run_id for target in remaining],
-        remaining=[actions.encoded(target) for target in remaining],
+        remaining=[action_forms.encoded(target) for target in remaining],
         back=back,
     )

@@ -13,9 +13,9 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from orchestrator import errors
-from orchestrator.definition import Definition
+from orchestrator.authoring.definition import Definition
+from orchestrator.display.graph import title_of
 from orchestrator.facade import Orchestrator
-from orchestrator.graph import title_of
 from orchestrator.snapshots import Run
 from orchestrator.web.access import Access
 from orchestrator.web.console import rendering

@@ -5,19 +5,19 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-from orchestrator import reading
-from orchestrator.children import TASK_FLOW
-from orchestrator.definition import Definition
+from orchestrator.authoring.definition import Definition
+from orchestrator.client import reading
 from orchestrator.errors import InvalidInput
-from orchestrator.names import one_of
 from orchestrator.pipelines import naming
-from orchestrator.pipelines.model import Each
+from orchestrator.pipelines.language.model import Each
 from orchestrator.snapshots import Run
+from orchestrator.validation import one_of
 from orchestrator.web.console import listing
 from orchestrator.web.console.call import Call, whole_number
-from orchestrator_stores import browsing
+from orchestrator.worker.children import TASK_FLOW
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.reports import browsing
 
 PAGE = 25
 _LARGEST_STATE = 65_536  # the page is read again every few seconds

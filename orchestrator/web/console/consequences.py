@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from orchestrator.definition import Definition
-from orchestrator.engine import Engine
-from orchestrator.graph import title_of
+from orchestrator.authoring.definition import Definition
+from orchestrator.display.graph import title_of
 from orchestrator.machine import position
 from orchestrator.pipelines import naming
+from orchestrator.runtime.engine import Engine
 from orchestrator.web.console.call import Call
 from orchestrator.web.console.wording import counted, named
-from orchestrator_stores import browsing
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.reports import browsing
 
 _ALWAYS = {
     "pause": "A paused run waits until it is resumed. An attempt that is running ends first, and no deadline moves.",

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
-from orchestrator.graph import END, START, Graph
+from orchestrator.display.graph import END, START, Graph
 
 _WIDTH, _HEIGHT, _PILL, _PITCH = 184, 46, 22, 70
 _LANE, _CORNER, _MARGIN = 10, 6, 6

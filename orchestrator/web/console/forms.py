@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from pydantic import PydanticUserError
 
+from orchestrator.authoring.options import Signal
 from orchestrator.errors import InvalidInput
-from orchestrator.options import Signal
 
 Kind = Literal["text", "date", "number", "choice", "json", "password"]
 SECRET = "secret."  # begins the name of a field whose value is never put on a page

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from orchestrator.definition import Definition
-from orchestrator.graph import END, START, graph_of
+from orchestrator.authoring.definition import Definition
+from orchestrator.display.graph import END, START, graph_of
 from orchestrator.machine import position
 from orchestrator.machine.decide import COMPLETED
 from orchestrator.web.console.drawing import Drawing, Mark, draw
-from orchestrator_stores.browsing import Stride
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.reports.browsing import Stride
 
 _FAULTS = ("error", "timeout", "crashed")
 _BESIDE_THE_BODY = ("compensate", "on_exit", "on_reset", "after")  # skipping one of these hooks skips no step

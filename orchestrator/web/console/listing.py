@@ -8,16 +8,17 @@ from datetime import UTC, datetime, timedelta
 
 from starlette.responses import Response
 
-from orchestrator import names, reading
-from orchestrator.engine import Engine
+from orchestrator import validation
+from orchestrator.client import reading
 from orchestrator.errors import InvalidInput
-from orchestrator.names import one_of
+from orchestrator.runtime.engine import Engine
 from orchestrator.snapshots import Run
+from orchestrator.validation import one_of
 from orchestrator.web.console.call import Call
-from orchestrator_stores import browsing
-from orchestrator_stores.browsing import Found, Search
 from orchestrator_stores.enums import LIVE, Status
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.reports import browsing
+from orchestrator_stores.reports.browsing import Found, Search
 
 PAGE = 50
 PERIODS = {"15m": 900, "1h": 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
@@ -30,7 +31,7 @@ _ID_PREFIX = re.compile(r"[0-9a-f-]{1,36}")
 
 
 def filters_of(call: Call) -> dict[str, str]:
-    return {name: names.name(text, name) for name in _FILTERS if (text := call.query.get(name, "").strip())}
+    return {name: validation.name(text, name) for name in _FILTERS if (text := call.query.get(name, "").strip())}
 
 
 def cutoffs(engine: Engine, now: datetime) -> browsing.Cutoffs:

@@ -9,18 +9,20 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from orchestrator import dump, names, stalls
-from orchestrator.definition import Definition
-from orchestrator.engine import Engine
+from orchestrator import validation
+from orchestrator.authoring.definition import Definition
+from orchestrator.display import dump
+from orchestrator.display.graph import END, START, graph_of
 from orchestrator.errors import UnknownFlow
-from orchestrator.graph import END, START, graph_of
+from orchestrator.runtime import stalls
+from orchestrator.runtime.engine import Engine
 from orchestrator.snapshots import Run
 from orchestrator.web.console import listing
 from orchestrator.web.console.call import Call
 from orchestrator.web.console.drawing import Drawing, Mark, draw
-from orchestrator_stores import browsing
-from orchestrator_stores.browsing import COUNT_WINDOW, Crowd
 from orchestrator_stores.enums import LIVE, Status
+from orchestrator_stores.reports import browsing
+from orchestrator_stores.reports.browsing import COUNT_WINDOW, Crowd
 
 _RECENT = timedelta(hours=24)
 _MOST_TROUBLES = 20
@@ -113,7 +115,7 @@ def go_to_overview(call: Call) -> Response:
 
 
 def flow_page(call: Call) -> Response:
-    engine, name = call.engine, names.name(call.path["name"], "A flow's name")
+    engine, name = call.engine, validation.name(call.path["name"], "A flow's name")
     flow = _standing(engine, name, call.now)
     rows = listing.latest(engine, name, 10)
     flow.plan = flow.plan or next(map(engine.registry.find, rows), None)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, cast
 
 from starlette.responses import Response
 
-from orchestrator import dump
+from orchestrator.display import dump
 from orchestrator.errors import InvalidInput, InvalidTransition, UnknownFlow
-from orchestrator.names import one_of
 from orchestrator.pipelines import PipelineChanged, naming
 from orchestrator.pipelines.catalog import SavedPipeline
 from orchestrator.pipelines.errors import InvalidPipeline
-from orchestrator.pipelines.model import ENGINE_TASKS, CeleryTask, Input
+from orchestrator.pipelines.language.model import ENGINE_TASKS, CeleryTask, Input
+from orchestrator.validation import one_of
 from orchestrator.web.console import listing, overview
 from orchestrator.web.console.call import Call, whole_number
 from orchestrator.web.console.forms import YES_NO, Field, Kind

@@ -13,11 +13,11 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from orchestrator.display_text import span
-from orchestrator.graph import title_of
+from orchestrator.display.graph import title_of
+from orchestrator.display.text import span
 from orchestrator.web.console import wording
-from orchestrator_stores.browsing import COUNT_WINDOW
 from orchestrator_stores.enums import ENDED, LIVE
+from orchestrator_stores.reports.browsing import COUNT_WINDOW
 
 _FOLDER = Path(__file__).parent
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

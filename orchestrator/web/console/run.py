@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from starlette.responses import PlainTextResponse, Response
 
-from orchestrator import controls, reading, signalling
-from orchestrator.definition import Definition
+from orchestrator.authoring.definition import Definition
+from orchestrator.client import actions, reading, signalling
+from orchestrator.client.targets import target_for
+from orchestrator.client.views import current_entry, history_entry
 from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
-from orchestrator.names import one_of
 from orchestrator.pipelines import naming
 from orchestrator.pipelines.catalog import SavedPipeline
-from orchestrator.targets import target_for
-from orchestrator.views import current_entry, history_entry
-from orchestrator.web.console import actions, children, consequences, forms, journey, timeline, wording
+from orchestrator.validation import one_of
+from orchestrator.web.console import action_forms, children, consequences, forms, journey, timeline, wording
 from orchestrator.web.console.call import Call, whole_number
-from orchestrator_stores import browsing, interventions
 from orchestrator_stores.records import Entry, RunRow
+from orchestrator_stores.reports import browsing
+from orchestrator_stores.runs import interventions
 
 ENTRIES = 50
 
@@ -111,10 +112,12 @@ def _dialogs(call: Call, run: RunRow, last_entry: int, restarting: Restarting) -
     if call.read_only or restarting.instead or restarting.obstacle:
         return {}
     dialogs = {}
-    for action in controls.available(call.engine, run):
+    for action in actions.available(call.engine, run):
         target = target_for(action, run, last_entry)
         sentences = consequences.of_one(call, action, run)
-        dialogs[action] = Dialog(f"{action}-{actions.position_of(target)}", actions.encoded(target), sentences)
+        dialogs[action] = Dialog(
+            f"{action}-{action_forms.position_of(target)}", action_forms.encoded(target), sentences
+        )
     return dialogs
 
 

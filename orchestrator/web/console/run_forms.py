@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from starlette.responses import Response
 
-from orchestrator import controls, reading, signalling
+from orchestrator.client import actions, reading, signalling
+from orchestrator.client.targets import RunTarget
 from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, UnknownFlow
-from orchestrator.names import one_of
-from orchestrator.targets import RunTarget
-from orchestrator.web.console import actions, consequences, forms
+from orchestrator.validation import one_of
+from orchestrator.web.console import action_forms, consequences, forms
 from orchestrator.web.console.call import Call, whole_number
 from orchestrator.web.console.run import run_page
 from orchestrator.web.console.wording import named
-from orchestrator_stores import interventions
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.runs import interventions
 
 
 def submit(call: Call) -> Response:
     run, action = reading.load(call.engine, call.path["id"], state=False), call.form.get("action", "")
     try:
-        one_of(action, [*controls.ACTIONS, "rerun", "signal"], "The action", InvalidInput)
+        one_of(action, [*actions.ACTIONS, "rerun", "signal"], "The action", InvalidInput)
         if action == "signal":
             return call.redirect(f"/runs/{run.id}", sent=_signal(call, run))
         return call.redirect(f"/runs/{_act(call, action, run)}")
@@ -31,17 +31,17 @@ def submit(call: Call) -> Response:
 
 def _act(call: Call, name: str, run: RunRow) -> str:
     """Returns the id of the run to look at next."""
-    form, target = call.form, actions.decoded(call.form.get("target", ""))
+    form, target = call.form, action_forms.decoded(call.form.get("target", ""))
     if target.run_id != run.id:
         raise InvalidInput("The form is for another run. Load the page again.")
     if name in ("restart", "rerun") and (ancestor := consequences.restarted_instead(call.engine, run)):
         raise InvalidTransition(f"A restart of this child would never reach {named(ancestor)}. Go to that run.")
     if name == "rerun":
         return _rerun(call, run, target)
-    action = controls.action_named(
+    action = actions.action_named(
         name, by=call.by, reason=form.get("reason"), force=bool(form.get("force")), to_step=form.get("step") or None
     )
-    return controls.perform(call.engine, action, target).id
+    return actions.perform(call.engine, action, target).id
 
 
 def _rerun(call: Call, job: RunRow, target: RunTarget) -> str:

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 
 from starlette.responses import Response
 
-from orchestrator import names, reading
+from orchestrator import validation
+from orchestrator.client import reading
 from orchestrator.errors import RunNotFound
 from orchestrator.web.console import listing
 from orchestrator.web.console.call import Call
-from orchestrator_stores import browsing
+from orchestrator_stores.reports import browsing
 
 _ID_START = re.compile(r"[0-9a-f][0-9a-f-]{7,35}")
 # As a list shows it, perhaps after the flow's name. A shorter number is an order's, however many ids end with it.
@@ -33,7 +34,7 @@ def search_page(call: Call) -> Response:
     text = call.query.get("q", "").strip()
     if not text:
         return call.redirect("/runs")
-    names.name(text, "A search")
+    validation.name(text, "A search")
     with contextlib.suppress(RunNotFound):
         return call.redirect(f"/runs/{reading.load(call.engine, text, state=False).id}", q=text)
     matches, ids = _exact_matches(call, text)

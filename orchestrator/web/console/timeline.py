@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from orchestrator.definition import Definition
-from orchestrator.graph import title_of
+from orchestrator.authoring.definition import Definition
+from orchestrator.display.graph import title_of
 from orchestrator.machine.decide import COMPLETED
 from orchestrator.snapshots import HistoryEntry, Run
-from orchestrator_stores.jobs import PREFIX
+from orchestrator_stores.reports.jobs import PREFIX
 
 _TONES = {
     **dict.fromkeys(("done", "finished", "goto", "repeat", "spawned"), "done"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from orchestrator.display_text import safe, span
+from orchestrator.display.text import safe, span
 from orchestrator_stores.records import RunRow
 
 _NOTABLE = re.compile(r"(`[^`]{1,200}`|(?:(?<=[Rr]un )|(?<=Child )|(?<=parent ))[0-9a-f]{8}-[0-9a-f-]{27})")

@@ -1,4 +1,4 @@
-"""Alembic's entry point. `orchestrator_stores.migrate` supplies the connection or the dialect."""
+"""Alembic's entry point. `orchestrator_stores.db.migrate` supplies the connection or the dialect."""
 
 from alembic import context
 

@@ -7,7 +7,7 @@ from store.celery import flows
 from orchestrator import Flow, step
 from orchestrator.contrib.django import databases
 from orchestrator.testing import Harness
-from orchestrator_stores.database import Database
+from orchestrator_stores.db.database import Database
 
 
 @pytest.fixture(params=["plain", "transactional", "deployed"])

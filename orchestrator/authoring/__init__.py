@@ -1,0 +1,1 @@
+"""What users write, and the `Definition` that it is compiled to."""

@@ -1,0 +1,252 @@
+"""Checks a `Flow` class and turns it into a `Definition`."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Any
+
+from orchestrator import validation
+from orchestrator.authoring.definition import PIPELINE, Code, Definition, Hook, StepSpec, Timing
+from orchestrator.authoring.flow import Flow
+from orchestrator.authoring.options import Event, Limit, Retry, Signal
+from orchestrator.authoring.state import Bounds, FlowCodec, refuse_unsaved_fields
+from orchestrator.authoring.steps import Step
+from orchestrator.durations import seconds
+from orchestrator.errors import DefinitionError, nearest
+from orchestrator.redaction import marked_names
+from orchestrator.validation import one_of, whole
+
+FINALIZE = "finalize"
+_RESERVED = (FINALIZE, "cancel_if", "upgrade")
+
+
+def compile_flow(cls: type[Flow], bounds: Callable[[], Bounds]) -> Definition:
+    if not (isinstance(cls, type) and issubclass(cls, Flow)) or cls is Flow:
+        raise DefinitionError(f"Only a subclass of Flow can be registered, not {cls!r}.")
+    options = cls.__flow_options__
+    name = validation.name(options["name"], f"The name of {cls.__name__}", DefinitionError)
+    if name.startswith(PIPELINE):
+        raise DefinitionError(f"Names that begin with {PIPELINE!r} are for pipelines. Give {cls.__name__} another.")
+    retry = _instance(options.get("retry", Retry()), Retry, f"{name}'s retry")
+    steps, hooks = _members(cls, name)
+    refuse_unsaved_fields(cls)
+    sequence = [step for step in steps if not steps[step].options.get("branch")]
+    if not sequence:
+        raise DefinitionError(f"{name} has no step to begin with. Mark a method with @step.")
+    specs: dict[str, StepSpec] = {}
+    following = None
+    for step in reversed(steps):
+        specs[step] = _spec(f"{name}.{step}", steps[step], following, retry, hooks.get(step, []))
+        following = following if specs[step].branch else step
+    specs = dict(reversed(specs.items()))
+    _check_links(name, steps, specs)
+    if finalize := getattr(cls, FINALIZE, None):
+        patient = Retry(retry.max_retries, retry.delay, retry.backoff, retry.max_delay, retry.jitter)
+        body = _method(finalize, f"{name}.{FINALIZE}")
+        specs[FINALIZE] = StepSpec(FINALIZE, body, retry=patient, results=("done", "stay", "reattempt", "pause"))
+    if (upgrade := getattr(cls, "upgrade", None)) and not accepts(upgrade, 2):
+        raise DefinitionError(f"{name}.upgrade must be a @classmethod that takes (cls, version, state).")
+    cancel_if, queue = getattr(cls, "cancel_if", None), options.get("queue")
+    version = whole(options["version"], 1, f"{name}'s version")
+    return Definition(
+        name=name,
+        version=version,
+        steps=specs,
+        first=sequence[0],
+        codec=FlowCodec(cls, version, bounds),
+        queue=None if queue is None else validation.name(queue, f"{name}'s queue", DefinitionError),
+        express=_instance(options.get("express", False), bool, f"{name}'s express"),
+        needs_hero=_instance(options.get("needs_hero", True), bool, f"{name}'s needs_hero"),
+        upgrades=upgrade is not None,
+        cancel_if=cancel_if and _method(cancel_if, f"{name}.cancel_if"),
+        finalizer=FINALIZE if finalize else None,
+        redacted=frozenset(marked_names([cls, *(wait.model for spec in specs.values() for wait in spec.waits)])),
+        source=cls,
+    )
+
+
+def refuse_rival_limits(definitions: Iterable[Definition]) -> None:
+    seen: dict[str | None, Limit] = {}
+    for limit in (spec.limit for definition in definitions for spec in definition.steps.values() if spec.limit):
+        first = seen.setdefault(limit.name, limit)
+        if (first.concurrency, first.starts, first.period) != (limit.concurrency, limit.starts, limit.period):
+            raise DefinitionError(
+                f"Two limits are named {limit.name!r} but have different numbers. Define one and use it in each step."
+            )
+
+
+def _members(cls: type[Flow], flow: str) -> tuple[dict[str, Step], dict[str, list[tuple[str, Hook]]]]:
+    """The steps in order, a base class's first, and each one's hooks by kind."""
+    steps: dict[str, Step] = {}
+    marks: dict[str, list[tuple[Step, str, float]]] = {}
+    clashes = [name for name in _RESERVED if name in cls.model_fields]
+    for base in reversed(cls.__mro__):
+        clashes += vars(base).get("__clashes__", ())
+        for name, member in vars(base).items():
+            if isinstance(member, Step):
+                steps[name] = member
+                if hasattr(member.function, "hook_of"):
+                    clashes.append(name)
+            elif inspect.isfunction(member) and hasattr(member, "hook_of"):
+                marks[name] = member.hook_of
+            elif name in steps:
+                raise DefinitionError(f"{flow}.{name} overrides a step, so it needs @step too.")
+            elif hidden := _hidden_decorator(member):
+                raise DefinitionError(f"{flow}.{name} would never run: a decorator hides it. Put @{hidden} first.")
+    # Pydantic takes a method for the default of the field with its name.
+    clashes += [name for name, field in cls.model_fields.items() if isinstance(field.default, Step)]
+    clashes += [name for name, field in cls.model_fields.items() if hasattr(field.default, "hook_of")]
+    clashes += [name for name in (*steps, *marks) if name in cls.model_fields or name in _RESERVED]
+    clashes += [name for name in marks if name in steps]
+    if clashes:
+        raise DefinitionError(
+            f"{flow} uses the name {clashes[0]!r} twice. Each field, step and hook needs a name of its own, "
+            f"other than {', '.join(_RESERVED)}."
+        )
+    hooks: dict[str, list[tuple[str, Hook]]] = {}
+    for name, attached in marks.items():
+        for step, kind, after in attached:
+            if step.name not in steps:
+                raise DefinitionError(f"{flow}.{name} is a hook of {step.name!r}, which is not a step of {flow}.")
+            hook = Hook(name, _method(getattr(cls, name), f"{flow}.{name}"), after)
+            hooks.setdefault(step.name, []).append((kind, hook))
+    return steps, hooks
+
+
+def _hidden_decorator(member: object, depth: int = 8) -> str | None:
+    """The decorator of a step or hook that another has been put around, with or without `functools.wraps`."""
+    if isinstance(member, Step):
+        return "step"
+    if inspect.isfunction(member) and hasattr(member, "hook_of"):
+        step, kind, _ = member.hook_of[0]
+        return f"{step.name}.{kind}"
+    inner = [member.__wrapped__] if isinstance(member, staticmethod | classmethod) else []
+    inner += [inspect.getattr_static(member, "__wrapped__", None)]
+    if inspect.isfunction(member):
+        for cell in member.__closure__ or ():
+            with contextlib.suppress(ValueError):  # a variable that has no value yet
+                inner.append(cell.cell_contents)
+    found = (_hidden_decorator(each, depth - 1) for each in inner if depth and callable(each))
+    return next(filter(None, found), None)
+
+
+def _spec(where: str, step: Step, following: str | None, retry: Retry, attached: list[tuple[str, Hook]]) -> StepSpec:
+    given: dict[str, Any] = {name: value for name, value in step.options.items() if value is not None}
+    hooks: dict[str, Hook] = {}
+    for kind, hook in attached:
+        if kind != "after" and hooks.setdefault(kind, hook) is not hook:
+            raise DefinitionError(f"{where} has two {kind} hooks, {hooks[kind].name} and {hook.name}. Keep one.")
+    one_of(given.get("recovery", "rerun"), ("rerun", "pause"), f"{where}'s recovery")
+    at_most_once = given.get("recovery") == "pause"
+    retry = _instance(given.get("retry", retry), Retry, f"{where}'s retry")
+    if at_most_once and "retry" in given and (retry.max_retries or retry.then != "pause"):
+        raise DefinitionError(f'{where} has recovery="pause", so it runs at most once. Remove its retry.')
+    if "on_deadline" in given and "deadline" not in given:
+        raise DefinitionError(f"{where} has on_deadline but no deadline.")
+    if "skip_if" in given and not _quick(given["skip_if"], 1):
+        raise DefinitionError(f"{where}'s skip_if must be a plain function of the flow: skip_if=lambda flow: ...")
+    if given.get("atomic") and inspect.iscoroutinefunction(step.function):
+        raise DefinitionError(f"{where} cannot be both atomic and async: Django has no async transactions.")
+    target, timeout = given.get("on_deadline"), given.get("timeout")
+    return StepSpec(
+        name=validation.name(step.name, f"The name of {where}", DefinitionError),
+        body=_method(step.function, where),
+        next=following,
+        delay=_timing(given.get("delay", 0), f"{where}'s delay"),
+        timeout=None if timeout is None else seconds(timeout, f"{where}'s timeout", DefinitionError, positive=True),
+        retry=retry,
+        queue=validation.name(given["queue"], f"{where}'s queue", DefinitionError) if "queue" in given else None,
+        skip_if=given.get("skip_if"),
+        waits=_waits(given["wait_for"], where) if "wait_for" in given else (),
+        deadline=_timing(given["deadline"], f"{where}'s deadline") if "deadline" in given else None,
+        on_deadline=target.name if isinstance(target, Step) else target,
+        branch=_instance(given.get("branch", False), bool, f"{where}'s branch"),
+        at_most_once=at_most_once,
+        limit=_instance(given["limit"], Limit, f"{where}'s limit") if "limit" in given else None,
+        atomic=_instance(given.get("atomic", False), bool, f"{where}'s atomic"),
+        was=[validation.name(name, f"{where}'s was", DefinitionError) for name in _several(given.get("was", ()))],
+        hooks=hooks,
+        reminders=sorted((hook for kind, hook in attached if kind == "after"), key=lambda hook: hook.after),
+    )
+
+
+def _check_links(flow: str, steps: dict[str, Step], specs: dict[str, StepSpec]) -> None:
+    taken = set(specs)
+    awaited: dict[str, Signal | Event] = {}
+    for name, spec in specs.items():
+        target = spec.on_deadline
+        if target is not None and target not in steps:
+            raise DefinitionError(f"{flow}.{name}'s on_deadline names no step: {target!r}.{nearest(target, steps)}")
+        if target is not None and "branch" not in steps[target].options:
+            raise DefinitionError(
+                f"{flow}.{target} is the on_deadline of {name}. Give it branch=True if only the deadline leads "
+                "there, or branch=False if the flow also passes through it."
+            )
+        for former in spec.was:
+            if former in taken:
+                raise DefinitionError(f"{flow}.{name} says that it was {former!r}, but another step has that name.")
+            taken.add(former)
+        for wait in spec.waits:
+            first = awaited.setdefault(wait.name, wait)
+            if type(first) is not type(wait) or (isinstance(wait, Signal) and first != wait):
+                raise DefinitionError(
+                    f"{flow} waits for {wait.name!r} in two different ways. Declare it once and use it in each step."
+                )
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
+def _waits(value: Any, where: str) -> list[Signal | Event]:
+    waits = [Signal(item) if isinstance(item, str) else item for item in _several(value)]
+    if not waits or not all(isinstance(wait, Signal | Event) for wait in waits):
+        raise DefinitionError(f"{where}'s wait_for takes signal names, Signal(...) or Event(...), not {value!r}.")
+    return waits
+
+
+def _timing(value: Any, what: str) -> Timing:
+    if not callable(value):
+        return seconds(value, what, DefinitionError)
+    if _quick(value, 1):
+
+        def of_the_flow(state: Any, now: datetime) -> Any:
+            return value(state)
+
+        return of_the_flow
+    if not _quick(value, 2):
+        raise DefinitionError(f"{what} must be a duration, or a plain function of (flow) or (flow, now).")
+    timing: Timing = value
+    return timing
+
+
+def _method(function: Any, where: str) -> Code:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise DefinitionError(f"{where} is a generator, so its body would never run. Use return, not yield.")
+    if not accepts(function, 2):
+        raise DefinitionError(f"{where} must take (self, ctx).")
+    code: Code = function
+    return code
+
+
+def _quick(function: Any, count: int) -> bool:
+    return accepts(function, count) and not inspect.iscoroutinefunction(function)
+
+
+def accepts(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in without a signature
+        return True
+    return True
+
+
+def _instance(value: Any, kind: type, what: str) -> Any:
+    if not isinstance(value, kind):
+        raise DefinitionError(f"{what} must be a {kind.__name__}, not {value!r}.")
+    return value

@@ -1,0 +1,122 @@
+"""The `@step` decorator, and the decorators that attach hooks to a step."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+
+from orchestrator.authoring.options import Event, Limit, Retry, Signal
+from orchestrator.durations import Duration, seconds
+from orchestrator.errors import DefinitionError, nearest
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+Awaited = str | Signal | Event
+
+HOOKS = ("on_enter", "on_exit", "on_reset", "on_resume", "guard", "after", "compensate")
+
+
+class StepOptions(TypedDict, total=False):
+    delay: Duration | Callable[..., Any]
+    timeout: Duration | None
+    retry: Retry
+    queue: str | None
+    skip_if: Callable[[Any], Any]
+    wait_for: Awaited | Sequence[Awaited]
+    deadline: Duration | Callable[..., Any] | None
+    on_deadline: str | None
+    branch: bool
+    recovery: Literal["rerun", "pause"]
+    limit: Limit | None
+    atomic: bool
+    was: str | Sequence[str]
+
+
+class Step:
+    """A method marked with `@step`. Its decorators attach hooks, which are methods of their own name.
+
+    >>> @charge.compensate
+    ... def refund(self, ctx): ...
+    """
+
+    def __init__(self, function: Callable[..., Any], options: StepOptions) -> None:
+        self.function = function
+        self.options = options
+        self.name: str = function.__name__
+        self.__doc__ = function.__doc__
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+        limit = self.options.get("limit")
+        if isinstance(limit, Limit):
+            limit.take_name(f"{owner.__module__}.{owner.__qualname__}.{name}")
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"A step has no hook {name!r}.{nearest(name, HOOKS)}")
+
+    def on_enter(self, method: Method) -> Method:
+        """Once per visit, checkpointed before the first tick."""
+        return self._attach("on_enter", method)
+
+    def on_exit(self, method: Method) -> Method:
+        """When a step that was entered is left, by any way but `repeat`."""
+        return self._attach("on_exit", method)
+
+    def on_reset(self, method: Method) -> Method:
+        """After `ctx.repeat()`, before the new visit."""
+        return self._attach("on_reset", method)
+
+    def on_resume(self, method: Method) -> Method:
+        """Before a rerun after a crash. A result that it returns stands in for the rerun."""
+        return self._attach("on_resume", method)
+
+    def guard(self, method: Method) -> Method:
+        """Before entry and each tick. It returns nothing to pass, or a result."""
+        return self._attach("guard", method)
+
+    def compensate(self, method: Method) -> Method:
+        """Undoes the step when the run fails or is cancelled."""
+        return self._attach("compensate", method)
+
+    def after(self, duration: Duration) -> Callable[[Method], Method]:
+        """A reminder, this long after the step was entered. The wait and its deadline go on."""
+        after = seconds(duration, f"The duration in @{self.name}.after(...)", DefinitionError)
+        return lambda method: self._attach("after", method, after)
+
+    def _attach(self, kind: str, method: Method, after: float = 0.0) -> Method:
+        if not inspect.isfunction(method):
+            raise DefinitionError(f"@{self.name}.{kind} must decorate a plain method, not {type(method).__name__}.")
+        # The mark goes on the method, so that a subclass's hook does not change its base class's step.
+        method.__dict__["hook_of"] = [*method.__dict__.get("hook_of", ()), (self, kind, after)]
+        return method
+
+
+@overload
+def step(function: Callable[..., Any], /) -> Step: ...
+@overload
+def step(**options: Unpack[StepOptions]) -> Callable[[Callable[..., Any]], Step]: ...
+def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOptions]) -> Any:
+    """Mark a method of a `Flow` as a step. Steps run in the order of the class body.
+
+    >>> @step(retry=Retry(max_retries=5, backoff=2), timeout=30)
+    ... def charge(self, ctx: StepContext):
+    ...     self.charge_id = payments.charge(self.order_id, key=ctx.idempotency_key)
+    """
+    known = StepOptions.__annotations__
+    for option in options:
+        if option not in known:
+            raise DefinitionError(f"@step has no option {option!r}.{nearest(option, known)}")
+
+    def mark(method: Callable[..., Any]) -> Step:
+        if not inspect.isfunction(method):
+            raise DefinitionError(f"@step must decorate a plain method and takes options by name; it got {method!r}.")
+        return Step(method, options)
+
+    return mark if function is None else mark(function)

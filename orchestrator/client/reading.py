@@ -1,0 +1,184 @@
+"""Reads runs for people and applications."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+from typing import Any, TypedDict
+from uuid import UUID
+
+from orchestrator import validation
+from orchestrator.client.views import current_entry, history_entry, snapshot
+from orchestrator.durations import Duration, seconds
+from orchestrator.errors import (
+    DatabaseUnavailable,
+    InvalidInput,
+    RunCancelled,
+    RunFailed,
+    RunNotFound,
+    RunPaused,
+    nearest,
+)
+from orchestrator.machine.decide import decide
+from orchestrator.machine.inputs import Delivered
+from orchestrator.runtime import stalls
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.transactions import Writing, started_here, viewing
+from orchestrator.snapshots import HistoryEntry, Run
+from orchestrator.validation import one_of, whole
+from orchestrator_stores.enums import Post, Status
+from orchestrator_stores.messages import inbox
+from orchestrator_stores.records import RunRow
+from orchestrator_stores.runs import checkpoints, queries
+
+
+class Filters(TypedDict, total=False):
+    """Which runs. `error` is an exception's class or name; `since` keeps those that changed at or after a time."""
+
+    flow: str | type | None
+    status: str | Iterable[str] | None
+    step: str | None
+    hero: Any
+    key: Any
+    parent: str | None
+    error: str | type[BaseException] | None
+    since: datetime | Duration | None
+
+
+def run_id_of(run: Any) -> str:
+    try:
+        return str(UUID(str(run.id if isinstance(run, Run) else run).strip()))
+    except ValueError:
+        raise not_found(run) from None
+
+
+def not_found(run_id: Any) -> RunNotFound:
+    return RunNotFound(f"There is no run {str(run_id)[:80]!r}. It may have been pruned, or its start not committed.")
+
+
+def load(engine: Engine, run_id: Any, *, state: bool = True) -> RunRow:
+    with engine.database.connect() as connection:
+        run = checkpoints.read(connection, run_id_of(run_id), state=state)
+    if run is None:
+        raise not_found(run_id_of(run_id))
+    return run
+
+
+def as_left(engine: Engine, unit: Writing, run_id: str) -> RunRow | None:
+    """The run with its state, as it will be once the actions that the caller's transaction holds are delivered."""
+    run = unit.latest(lambda connection: checkpoints.read(connection, run_id, state=True))
+    if run is None or not unit.joined:
+        return run
+    own = [letter for letter in inbox.undelivered(unit.connection, run_id) if letter.kind is Post.ACTION]
+    if not own:
+        return run
+    return decide(run, Delivered(own), engine.database.estimate(), engine.rules, engine.registry.plan(run)).run
+
+
+def get(engine: Engine, run_id: Any, session: Any = None) -> Run:
+    with viewing(engine, session) as view:
+        run = as_left(engine, view, run_id_of(run_id))
+    if run is None:
+        raise not_found(run_id_of(run_id))
+    return snapshots(engine, [run])[0]
+
+
+def snapshots(engine: Engine, runs: Sequence[RunRow]) -> list[Run]:
+    stalls.explain_on_reading(engine, runs)
+    known = engine.registry.flows
+    return [snapshot(run, known[run.flow].redacted if run.flow in known else ()) for run in runs]
+
+
+def to_filter(engine: Engine, given: Filters) -> queries.Filter:
+    for name in given:
+        if name not in Filters.__annotations__:
+            raise InvalidInput(f"Runs cannot be filtered by {name!r}.{nearest(name, Filters.__annotations__)}")
+    flow, status, error, since = (given.get(name) for name in ("flow", "status", "error", "since"))
+    wanted: Any = [status] if isinstance(status, str) else status
+    statuses = list(wanted or ())
+    for each in statuses:
+        one_of(each, [status.value for status in Status], "status", InvalidInput)
+    if isinstance(since, datetime) and since.utcoffset() is None:
+        raise InvalidInput("since is a datetime without a time zone. Give it a tzinfo, such as UTC.")
+    if since is not None and not isinstance(since, datetime):
+        since = engine.database.now() - timedelta(seconds=seconds(since, "since"))
+    hero = None if given.get("hero") is None else engine.host.identify(given["hero"])
+    texts = {
+        "flow": engine.registry.of_class(flow).name if isinstance(flow, type) else flow,
+        "step": given.get("step"),
+        "error_type": error.__name__ if isinstance(error, type) else error,
+        "run_key": given.get("key"),
+    }
+    return queries.Filter(
+        **{name: None if text is None else validation.key(text, name) for name, text in texts.items()},
+        hero_type=hero.type if hero else None,
+        hero_id=hero.id if hero else None,
+        parent_id=None if given.get("parent") is None else run_id_of(given["parent"]),
+        statuses=statuses,
+        since=since,
+        tenant=engine.host.schema_map(None, given.get("hero")),
+    )
+
+
+def runs(engine: Engine, given: Filters, limit: int | None, after: Any, session: Any = None) -> list[Run]:
+    which = to_filter(engine, given)
+    limit = None if limit is None else whole(limit, 0, "limit", InvalidInput)
+    with viewing(engine, session) as view:
+        found = queries.page(view.connection, which, limit, None if after is None else run_id_of(after))
+    return snapshots(engine, found)
+
+
+def count(engine: Engine, given: Filters, by: Sequence[str], session: Any = None) -> list[dict[str, Any]]:
+    by = [by] if isinstance(by, str) else list(dict.fromkeys(by))
+    for name in by:
+        one_of(name, queries.GROUPS, "A group", InvalidInput)
+    which = to_filter(engine, given)
+    with viewing(engine, session) as view:
+        return queries.count(view.connection, which, by)
+
+
+def history(
+    engine: Engine, run_id: Any, limit: int | None, after: int | None, session: Any = None
+) -> list[HistoryEntry]:
+    limit = None if limit is None else whole(limit, 0, "limit", InvalidInput)
+    run_id = run_id_of(run_id)
+    with viewing(engine, session) as view:
+        run = checkpoints.read(view.connection, run_id)
+        if run is None:
+            raise not_found(run_id)
+        entries = queries.entries(view.connection, run_id, limit, after)
+    found = [history_entry(entry) for entry in entries]
+    current = current_entry(run)
+    # The attempt may have ended between the two reads.
+    over = any(entry.kind == "attempt" and (entry.ended_at or run.updated_at) > run.updated_at for entry in entries)
+    return [*found, current] if current and not over and len(found) != limit else found
+
+
+def result(engine: Engine, run_id: Any, timeout: Duration | None) -> Any:
+    give_up = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
+    began = time.monotonic()
+    if started_here(engine, run_id_of(run_id)):
+        raise RunNotFound(f"Run {run_id_of(run_id)} cannot begin until its start is committed. Wait for it after that.")
+    run = load(engine, run_id, state=False)
+    while not run.status.ended and run.status is not Status.PAUSED:
+        if engine.simulated:
+            raise TimeoutError(
+                f"Run {run.id} is {run.status}, and only the harness moves it. Call drain or speedrun first."
+            )
+        left = 1.0 if give_up is None else give_up - time.monotonic()
+        if left <= 0:
+            late = snapshots(engine, [load(engine, run_id)])[0].masked()
+            raise TimeoutError(f"Run {run.id} is still {run.status} at {run.step}. {late.reason or ''}".strip())
+        time.sleep(min(0.005 + (time.monotonic() - began) / 20, 0.25, left))
+        with contextlib.suppress(DatabaseUnavailable):
+            run = load(engine, run_id, state=False)
+    final = snapshots(engine, [load(engine, run_id)])[0]
+    if run.status is Status.FINISHED:
+        return final.result
+    error = {Status.FAILED: RunFailed, Status.CANCELLED: RunCancelled, Status.PAUSED: RunPaused}[run.status]
+    raise error(
+        f"Run {run.id} of {run.flow} {'has' if error is RunFailed else 'is'} {run.status}: {final.masked().reason}",
+        final,
+    )

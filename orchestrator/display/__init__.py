@@ -1,0 +1,1 @@
+"""Output that the command line and the console share."""

@@ -1,0 +1,117 @@
+"""A picture of the definitions, schedules, workers and live runs, as plain JSON values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from orchestrator.authoring.definition import Definition, StepSpec, Timing
+from orchestrator.client import reading
+from orchestrator.errors import RunNotFound
+from orchestrator.maintenance.scheduling import all_schedules
+from orchestrator.runtime import stalls
+from orchestrator.runtime.engine import Engine
+from orchestrator.snapshots import Run
+from orchestrator_stores import schedules
+from orchestrator_stores.enums import LIVE
+from orchestrator_stores.runs import queries
+
+_RUN_FIELDS = {
+    "id",
+    "flow",
+    "status",
+    "step",
+    "attempt",
+    "reason",
+    "error_type",
+    "queue",
+    "due_at",
+    "parent_id",
+}
+
+
+def dump(engine: Engine, limit: int) -> dict[str, Any]:
+    live = queries.Filter(statuses=LIVE)
+    with engine.database.connect() as connection:
+        counts = queries.count(connection, live, ["flow", "status", "step"])
+        rows = queries.page(connection, live, limit, state=False)
+    picture = {
+        "now": engine.database.now(),
+        "flows": [describe(definition) for definition in engine.registry.flows.values()],
+        "schedules": describe_schedules(engine),
+        "workers": [
+            {
+                "name": worker.name,
+                "seen_at": worker.seen_at,
+                "queues": worker.report.queues,
+                "steps": len(worker.report.runs),
+            }
+            for worker in stalls.live_workers(engine)
+        ],
+        "counts": counts,
+        "runs": [_shown(engine, run).model_dump(include=_RUN_FIELDS) for run in reading.snapshots(engine, rows)],
+    }
+    plain: dict[str, Any] = to_jsonable_python(picture)
+    return plain
+
+
+def _shown(engine: Engine, run: Run) -> Run:
+    """Only the state can tell whether a reason quotes a redacted value."""
+    if not (run.redacted and run.reason):
+        return run
+    try:
+        return reading.snapshots(engine, [reading.load(engine, run.id)])[0].masked()
+    except RunNotFound:
+        return run.model_copy(update={"reason": None})
+
+
+def describe(definition: Definition) -> dict[str, Any]:
+    steps = [_step(spec) for spec in definition.steps.values()]
+    return {
+        "name": definition.name,
+        "version": definition.version,
+        "express": definition.express,
+        "steps": steps,
+    }
+
+
+def _step(spec: StepSpec) -> dict[str, Any]:
+    return {
+        "name": spec.name,
+        "next": spec.next,
+        "branch": spec.branch,
+        "delay": _timing(spec.delay),
+        "timeout": spec.timeout,
+        "max_retries": 0 if spec.at_most_once else spec.retry.max_retries,
+        "queue": spec.queue,
+        "wait_for": [wait.name for wait in spec.waits],
+        "deadline": _timing(spec.deadline),
+        "on_deadline": spec.on_deadline,
+        "hooks": [*spec.hooks, *(["after"] if spec.reminders else [])],
+    }
+
+
+def _timing(timing: Timing | None) -> Any:
+    return "computed" if callable(timing) else timing
+
+
+def describe_schedules(engine: Engine) -> list[dict[str, Any]]:
+    now = engine.database.now()
+    with engine.database.connect() as connection:
+        rows = schedules.read_all(connection)
+    described = []
+    for schedule in all_schedules(engine):
+        row = rows.get(schedule.name)
+        described.append(
+            {
+                "name": schedule.name,
+                "when": schedule.spec,
+                "next_at": schedule.times.after(row.handled_until if row else now),
+                "last_run_id": row and row.last_run_id,
+                "skips": row.skips if row else 0,
+                "last_skipped_at": row and row.last_skipped_at,
+                "error": row and row.error,
+            }
+        )
+    return described

@@ -1,0 +1,210 @@
+"""Everything that can happen to a run: the inputs of `decide`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from orchestrator.authoring.results import StepResult
+from orchestrator_stores.records import Entry, Letter, RunRow
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """An exception, as text that can be stored."""
+
+    type: str
+    message: str
+    traceback: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """What an attempt that returned leaves to be saved."""
+
+    state: str
+    step_no: int
+    progress: tuple[int, int | None] | None = None
+    output: str | None = None
+    topics: Mapping[str, list[str]] | None = None  # of the step's events, by the keys that this state gives
+    hidden: str | None = None  # the run's `hidden` column
+
+
+# Reported by the worker that holds the run. `hook` names the code that ran; None is the step's body.
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    result: StepResult
+    hook: str | None = None
+    letter: Letter | None = None
+    children: Sequence[RunRow] = ()
+    history: Sequence[Entry] = ()  # of children that go on from those of an earlier run
+
+
+@dataclass(frozen=True, slots=True)
+class Respawned:
+    """A restarted run has made the children of the spawn that it goes on from, without running the step again."""
+
+    spawn: Returned
+    deadline_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class HookDone:
+    hook: str
+    detail: str | None = None  # for the history
+
+
+@dataclass(frozen=True, slots=True)
+class Raised:
+    fault: Fault
+    hook: str | None
+    retryable: bool
+    recorded: bool = False  # a timeout that the sweeper has already written to the history
+    not_before: float = 0.0  # the least wait before a retry, in seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Halted:
+    """Only a person can help: a broken rule, state that does not fit, or the crash of an at-most-once step."""
+
+    reason: str
+    fault: Fault
+    hook: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Arrived:
+    due_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Opened:
+    deadline_at: datetime | None
+    topics: Mapping[str, list[str]]
+
+
+@dataclass(frozen=True, slots=True)
+class EventsChanged:
+    """A deploy has given the step other events or keys since the run began to wait there."""
+
+    topics: Mapping[str, list[str]]
+
+
+@dataclass(frozen=True, slots=True)
+class Expired:
+    """The visit's deadline has passed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Woke:
+    """No code was due: the run goes on as its row says."""
+
+
+@dataclass(frozen=True, slots=True)
+class Throttled:
+    until: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class Unwinding:
+    undo: list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Contested:
+    """A replacing run looked for the others with its hero or key. With none left, it now holds it."""
+
+    rivals: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Unknown:
+    """This worker lacks the run's code. With `hopeless`, waiting for another worker is no use."""
+
+    what: str
+    hopeless: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Lost:
+    """The running attempt will never report."""
+
+    outcome: Literal["crashed", "timeout"]
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class RolledBack:
+    """The database undid the attempt's transaction: for a serialization failure or a deadlock, if `conflict`."""
+
+    fault: Fault
+    hook: str | None
+    conflict: bool
+    disk_full: bool = False  # an outage, which is no fault of the step's however often it happens
+
+
+# From outside.
+
+
+@dataclass(frozen=True, slots=True)
+class Delivered:
+    letters: Sequence[Letter]
+
+
+@dataclass(frozen=True, slots=True)
+class Wake:
+    """A waiting run should be looked at by a worker."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    by: str | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    by: str | None = None
+    step: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    by: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    by: str | None = None
+    reason: str | None = None
+    force: bool = False
+
+
+Report = (
+    Returned
+    | Respawned
+    | HookDone
+    | Raised
+    | Halted
+    | Arrived
+    | Opened
+    | EventsChanged
+    | Expired
+    | Woke
+    | Throttled
+    | Unwinding
+    | Contested
+    | Unknown
+    | Lost
+    | RolledBack
+)
+Action = Pause | Resume | Skip | Cancel
+Outside = Delivered | Wake | Action
+Happening = Report | Outside

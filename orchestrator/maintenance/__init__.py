@@ -1,0 +1,1 @@
+"""Background work beside each worker, and repair."""

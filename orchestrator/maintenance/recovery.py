@@ -1,0 +1,127 @@
+"""The steps that get a stalled run going again. The sweeper, `repair` and the harness all take these."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Sequence
+from datetime import datetime, timedelta
+
+from orchestrator.client import actions
+from orchestrator.client.targets import RunTarget
+from orchestrator.errors import InvalidTransition
+from orchestrator.machine import position
+from orchestrator.machine.builder import doubt_at
+from orchestrator.machine.inputs import Lost, Resume
+from orchestrator.runtime import delivery, logs
+from orchestrator.runtime.engine import Engine, log
+from orchestrator.runtime.registry import lacks
+from orchestrator_stores import workers
+from orchestrator_stores.application import sessions
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
+from orchestrator_stores.runs import checkpoints, due, queries
+from orchestrator_stores.workers import WorkerRow
+
+BATCH = 500
+
+
+def reserve(engine: Engine, runs: Sequence[RunRow]) -> list[RunRow]:
+    """Those of the runs that this process should now send. Sending again never changes the fence."""
+    now = engine.database.now()
+    won = due.mark_sent(engine.database, runs, lambda run: doubt_at(run, now, engine.settings))
+    for run in won:
+        if run.sends:
+            engine.tell("resent", run)
+    return won
+
+
+def send_timers(engine: Engine) -> int:
+    """Send a batch of the timers that have come within the horizon, and return how many."""
+    until = engine.database.now() + timedelta(seconds=engine.settings.horizon)
+    with engine.database.connect() as connection:
+        found = due.timers(connection, until, BATCH)
+    reserved = reserve(engine, found)
+    engine.send(reserved, in_worker=True)
+    return len(reserved)
+
+
+def reserve_overdue(engine: Engine, queues: Collection[str] | None, limit: int) -> list[RunRow]:
+    """The longest overdue runs of these queues, or of all, for a worker that has nothing to do."""
+    now = engine.database.now()
+    with engine.database.connect() as connection:
+        queues = due.overdue_queues(connection, now) if queues is None else queues
+        found = [run for queue in queues for run in due.overdue(connection, queue, now, limit)]
+    return reserve(engine, sorted(found, key=lambda run: run.resend_at or now)[:limit])
+
+
+def reserve_prefetched(
+    engine: Engine, run_ids: Collection[str], queues: Collection[str] | None, limit: int
+) -> list[RunRow]:
+    """The longest overdue of these runs, which wait inside other workers."""
+    now = engine.database.now()
+    with engine.database.connect() as connection:
+        found = due.overdue_among(connection, run_ids, now)
+    return reserve(engine, [run for run in found if queues is None or run.queue in queues][:limit])
+
+
+def attempts(engine: Engine) -> list[tuple[RunRow, Lost | None]]:
+    """Each running attempt, with the reason to give it up if there is one."""
+    now = engine.database.now()
+    with engine.database.connect() as connection:
+        # Workers first: a task that they no longer list has checkpointed by the time the runs are read.
+        known = workers.seen_since(connection, now - timedelta(hours=1))
+        running = due.running(connection)
+    expiry = now - timedelta(seconds=engine.settings.lease)
+    holders = {task: worker for worker in known if worker.seen_at > expiry for task in worker.report.tasks}
+    return [(run, _verdict(run, known, holders.get(run.task_id or ""), expiry)) for run in running]
+
+
+def _verdict(run: RunRow, known: Sequence[WorkerRow], holder: WorkerRow | None, expiry: datetime) -> Lost | None:
+    claimed = run.claimed_at or expiry
+    limit = claimed + timedelta(seconds=run.timeout) if run.timeout else None
+    if holder:
+        overrun = limit and holder.seen_at > limit + timedelta(seconds=holder.report.kill_grace)
+        return timed_out(run) if overrun else None
+    # Two workers may share a node name, and a restarted one does.
+    named = [worker for worker in known if worker.name == run.worker]
+    live = [worker for worker in named if worker.seen_at > expiry]
+    if not (all(worker.listed_at > claimed for worker in live) if live else claimed <= expiry):
+        return None
+    own = [worker for worker in named if worker.report.since <= claimed.timestamp()]
+    if limit and any(worker.seen_at > limit for worker in own):
+        return timed_out(run)
+    gone = "no longer has its task" if any(worker in live for worker in own) else "stopped renewing its lease"
+    return Lost("crashed", f"worker {run.worker} {gone}")
+
+
+def timed_out(run: RunRow) -> Lost:
+    return Lost("timeout", f"it ran past its timeout of {run.timeout:g} s")
+
+
+def take_over(engine: Engine, run: RunRow, lost: Lost) -> bool:
+    """Give up on a running attempt. False if it has reported in the meantime, or holds its run's row just now."""
+    database = engine.database
+    with database.connect() as connection:
+        sessions.evict(connection, run)
+    with database.transaction() as connection:
+        locked = checkpoints.lock(connection, run.id, wait=False)
+        if locked is None or (locked.status, locked.fence, locked.task_id) != (
+            Status.RUNNING,
+            run.fence,
+            run.task_id,
+        ):
+            return False
+        transition = delivery.move(engine, connection, locked, lost)
+    log.warning("Run %s lost its attempt at %s.%s: %s", run.id, run.flow, run.step, lost.why, extra=logs.fields(run))
+    delivery.dispatch(engine, transition, in_worker=True)
+    return True
+
+
+def resume_parked(engine: Engine, queues: Collection[str] | None, by: str) -> None:
+    """Resume the runs that paused for want of code that this worker has."""
+    parked = queries.Filter(statuses=[Status.PAUSED], error_type=position.UNKNOWN_CODE)
+    for run in due.paused(engine.database, BATCH, position.UNKNOWN_CODE):
+        if (queues is None or run.queue in queues) and not lacks(engine.registry.find(run), run):
+            with contextlib.suppress(InvalidTransition):
+                # Another worker may have resumed it, and it may since have paused for a person.
+                actions.perform(engine, Resume(by), RunTarget(run.id, run.visit, filter=parked))

@@ -1,0 +1,1 @@
+"""Runs a pipeline's job on the engine."""

@@ -1,0 +1,68 @@
+"""The lines that tell a job's story in the log, at INFO: [REGISTER_JOB], [STARTED_TASK] and their kin."""
+
+from __future__ import annotations
+
+import logging
+
+from orchestrator.machine.decide import COMPLETED
+from orchestrator.pipelines import naming
+from orchestrator.runtime.observers import Observer
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow, Transition
+from orchestrator_stores.reports.jobs import PREFIX, TASK_MARK
+
+log = logging.getLogger("orchestrator.pipelines.jobs")
+
+_WORDS = {Status.FINISHED: "COMPLETED", Status.FAILED: "FAILED", Status.CANCELLED: "CANCELLED"}
+
+
+def task_id(run_id: str, visit: int) -> str:
+    return f"{run_id}.{visit}"
+
+
+def task_started(run: RunRow) -> None:
+    if run.tick or not log.isEnabledFor(logging.INFO):
+        return
+    if (run.visit, run.attempt) == (1, 1):
+        _about_job("STARTED", run)
+    _about_task("STARTED", run, f" attempt={run.attempt}" if run.attempt > 1 else "")
+
+
+def _about_job(word: str, run: RunRow) -> None:
+    if naming.is_job(run.flow):
+        log.info("[%s_JOB] workflowId=%s jobId=%s", word, naming.id_in(run.flow), run.id)
+
+
+def _about_task(word: str, run: RunRow, more: str = "") -> None:
+    if TASK_MARK in run.step:
+        pipeline_id, task = naming.id_in(run.flow), task_id(run.id, run.visit)
+        log.info("[%s_TASK] workflowId=%s taskId=%s step=%s%s", word, pipeline_id, task, run.step, more)
+
+
+class JobLog(Observer):
+    """Says that something has ended only once that is committed."""
+
+    def started(self, run: RunRow) -> None:
+        _about_job("REGISTER", run)
+
+    def committed(self, transition: Transition) -> None:
+        before, run = transition.before, transition.run
+        if not (run.flow.startswith(PREFIX) and log.isEnabledFor(logging.INFO)):
+            return
+        outcomes = {entry.outcome for entry in transition.history}
+        if "waiting" in outcomes:  # a wait for a signal begins without any of the pipeline's code
+            task_started(before)
+        if ("step_left", before.step) in transition.notices:
+            _about_task(_how_it_ended(transition, outcomes), before)
+        if run.status.ended and not before.status.ended:
+            _about_job(_WORDS[run.status], run)
+
+
+def _how_it_ended(transition: Transition, outcomes: set[str]) -> str:
+    before, run = transition.before, transition.run
+    if outcomes & {"error", "timeout", "deadline", "failed"}:
+        return "FAILED"
+    status = run.status if run.status.ended else Status((run.ending or {}).get("status", Status.FINISHED))
+    # In the job's `finalize`, a task may well succeed while the job fails.
+    cleaned_up = before.ending is not None and (outcomes & set(COMPLETED) or not (run.brood or {}).get("failed"))
+    return "COMPLETED" if cleaned_up else _WORDS[status]

@@ -1,0 +1,256 @@
+"""What the engine calls at each step of a pipeline.
+
+A handler's task does all of its work in one attempt. A task that waits or spawns is one visit in two parts: `pre` as it
+begins, and `post` and `finalize` as it ends.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Awaitable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from uuid import UUID, uuid5
+
+from orchestrator import redaction, validation
+from orchestrator.authoring.results import StepResult
+from orchestrator.errors import StepTimeout
+from orchestrator.machine import position
+from orchestrator.pipelines import credentials, secrets
+from orchestrator.pipelines.errors import Diverted
+from orchestrator.pipelines.execution import joblog, spawning
+from orchestrator.pipelines.execution.attempt import Attempt
+from orchestrator.pipelines.execution.job import Job
+from orchestrator.pipelines.expressions.evaluation import Scope
+from orchestrator.pipelines.language.layout import END, OUTPUTS, Place, Track
+from orchestrator.pipelines.language.model import Each, HandlerTask, Sleep, StepTask, Switch
+from orchestrator.pipelines.values import as_text
+from orchestrator.worker.context import StepContext
+from orchestrator_stores.enums import Status
+
+if TYPE_CHECKING:
+    from orchestrator.pipelines.execution.compiler import Compiled
+
+_OBEYED = ("fail", "cancel", "pause", "stay", "reattempt")
+_NOTHING: Any = object()  # the result of a switch without a match, or of a task that was skipped
+_LABEL_LENGTH = 500
+
+
+class HookContext:
+    """The step's `ctx`, with an idempotency key that no other handler of the step has."""
+
+    def __init__(self, ctx: StepContext, place: str) -> None:
+        self._ctx = ctx
+        self.idempotency_key = str(uuid5(UUID(ctx.idempotency_key), place))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+
+class Step:
+    """Each public method is the body or a hook of some kind of step."""
+
+    def __init__(self, compiled: Compiled, track: Track, place: Place) -> None:
+        self._compiled, self._track, self._place = compiled, track, place
+
+    def handle(self, job: Job, ctx: StepContext) -> StepResult:
+        task = self._task
+        assert isinstance(task, HandlerTask)
+        attempt, label = self._begin(job, ctx)
+        try:
+            result = attempt.run(task)
+        except Diverted as diverted:
+            if diverted.result.kind not in _OBEYED:
+                raise
+            return diverted.result
+        return self._complete(job, ctx, result, label)
+
+    def choose(self, job: Job, ctx: StepContext) -> StepResult:
+        task, place = self._task, self._place
+        assert isinstance(task, Switch)
+        attempt, label = self._begin(job, ctx)
+        with attempt.finalizing_failures(task):
+            attempt.hooks(task, "pre")
+            index = task.choose(attempt.scope)
+            if task.finalize and any(place.choices):
+                job.passed = place.name
+            if index is not None and (first := place.choices[index]):
+                return _labelled(ctx, ctx.goto(first.name), label)
+            result = _NOTHING if index is None else attempt.scope.render(task.branches[index].value)
+        if not (place.next and place.next.closes is place):
+            _conclude(attempt, task, result)
+        return self._complete(job, ctx, result, label)
+
+    def close(self, job: Job, ctx: StepContext) -> StepResult:
+        """The end of a switch, whose result is that of the last task that it ran."""
+        result = job.carried.pop(self._place.name, _NOTHING)
+        _conclude(self._attempt(job, ctx), self._task, result)
+        if self._task.finalize:
+            job.passed = self._place.name
+        return self._complete(job, ctx, result, None)
+
+    def sleep(self, job: Job, ctx: StepContext) -> StepResult:
+        """`step_no` is when to wake, in milliseconds, and is negative if the timeout comes first."""
+        task = self._task
+        assert isinstance(task, Sleep)
+        if not ctx.step_no:
+            attempt, label = self._begin(job, ctx)
+            attempt.hooks(task, "pre")
+            length = task.length(attempt.scope)
+            # Not a deadline, which a long queue could let pass after a sleep that was short enough.
+            allowed = min(length, task.timeout or length)
+            ctx.step_no = int((ctx.now + allowed).timestamp() * 1000) * (1 if allowed == length else -1)
+            return _labelled(ctx, ctx.stay(allowed), label)
+        if (left := abs(ctx.step_no) / 1000 - ctx.now.timestamp()) > 0:  # a restarted job ticks at once
+            return ctx.stay(left)
+        if ctx.step_no < 0:
+            raise StepTimeout("it would sleep for longer than its timeout")
+        return self._wake(job, ctx, None, None)
+
+    def enter(self, job: Job, ctx: StepContext) -> None:
+        self._attempt(job, ctx).hooks(self._task, "pre")
+
+    def receive(self, job: Job, ctx: StepContext) -> StepResult:
+        assert ctx.signal is not None
+        return self._wake(job, ctx, ctx.signal.payload, self._label(self._attempt(job, ctx).scope, ctx))
+
+    def spawn(self, job: Job, ctx: StepContext) -> StepResult:
+        task = self._task
+        attempt, label = self._begin(job, ctx)
+        attempt.hooks(task, "pre")
+        children = spawning.children(self._compiled, self._place, job, attempt.scope, ctx)
+        return _labelled(ctx, ctx.spawn(children, task.limit if isinstance(task, Each) else None), label)
+
+    def join(self, job: Job, ctx: StepContext) -> None:
+        """On leaving a task that spawned, for whatever reason."""
+        run, task, attempt = ctx._run, self._task, self._attempt(job, ctx)
+        brood = run.brood or {}
+        spawned = (brood.get("parent"), brood.get("visit")) == (run.id, run.visit)
+        if not spawned or brood.get("failed") or (run.then or {}).get("to") != "next":
+            attempt.hooks(task, "finalize")
+            return
+        with attempt.finalizing_failures(task):
+            result = spawning.gather(task, ctx, attempt)
+        _conclude(attempt, task, result)
+        self._hand_on(job, ctx, result)
+
+    def leave(self, job: Job, ctx: StepContext) -> None:
+        """On leaving a task that waited, for whatever reason."""
+        self._attempt(job, ctx).hooks(self._task, "finalize")
+
+    def unless_done(self, job: Job, ctx: StepContext) -> StepResult | None:
+        """A job that fails in its `finalize` is restarted at its last task, which has done its work."""
+        return StepResult("skip") if job.last_visit == _visit_key(ctx) else None
+
+    def unwind(self, job: Job, ctx: StepContext) -> None:
+        """After a failure or a cancel: `finalize` of the switches that the run was in, innermost first."""
+        ending = ctx._run.ending
+        if not ending or ending["status"] == Status.FINISHED:
+            return
+        stopped = self._track.places[ending["place"][0]]
+        # A cancel that comes during an attempt stops the run at that step, with the step's work done.
+        done, switch = job.passed == stopped.name, stopped.within
+        if done and not stopped.closes:
+            switch = stopped
+        elif stopped.closes and not done and ending["status"] == Status.CANCELLED:  # one that failed has run its own
+            switch = stopped.closes
+        self._finalize_outwards(job, ctx, switch)
+
+    def end(self, job: Job, ctx: StepContext) -> StepResult:
+        return ctx.finish(job.carried.pop(END, None))
+
+    def outputs(self, job: Job, ctx: StepContext) -> StepResult:
+        wanted = self._has_outputs(ctx)
+        return ctx.finish(self._compiled.pipeline.result(self._attempt(job, ctx).scope) if wanted else {})
+
+    @property
+    def _task(self) -> StepTask:
+        task = (self._place.closes or self._place).task
+        assert task is not None
+        return task
+
+    def _attempt(self, job: Job, ctx: StepContext, prefix: str = "") -> Attempt:
+        began, timeout = time.monotonic(), ctx._run.timeout
+
+        def wait(awaitable: Awaitable[Any]) -> Any:
+            left = timeout and max(timeout - (time.monotonic() - began), 0)
+            return ctx._engine.host.run_async(ctx, awaitable, left)
+
+        catalog = self._compiled.catalog
+
+        def find_secret(name: str) -> str:
+            value = secrets.require(catalog.handlers.find_secret, name)
+            ctx._secrets.add(secrets.forms(value))
+            return value
+
+        if self._compiled.credentials:
+            ctx._secrets.add(self._compiled.credentials)
+        scope = Scope(job.names, ctx.now, catalog.limits, find_secret)
+        return Attempt(catalog.handlers, scope, lambda place: HookContext(ctx, prefix + place) if place else ctx, wait)
+
+    def _begin(self, job: Job, ctx: StepContext) -> tuple[Attempt, str | None]:
+        joblog.task_started(ctx._run)
+        attempt = self._attempt(job, ctx)
+        return attempt, self._label(attempt.scope, ctx)
+
+    def _label(self, scope: Scope, ctx: StepContext) -> str | None:
+        """On one line, since the lines after it in the history's `detail` are what the task printed."""
+        if not self._task.label:
+            return None
+        text = redaction.scrub(as_text(scope.render(self._task.label)), ctx._secrets.texts())
+        return " ".join(credentials.in_label(validation.storable(text, _LABEL_LENGTH)).splitlines())
+
+    def _wake(self, job: Job, ctx: StepContext, result: Any, label: str | None) -> StepResult:
+        attempt = self._attempt(job, ctx)
+        attempt.store(self._task, result)
+        attempt.hooks(self._task, "post")
+        return self._complete(job, ctx, result, label)
+
+    def _finalize_outwards(self, job: Job, ctx: StepContext, switch: Place | None) -> None:
+        if switch and switch.task:
+            try:
+                self._attempt(job, ctx, f"{switch.number}/").hooks(switch.task, "finalize")
+            finally:
+                self._finalize_outwards(job, ctx, switch.within)
+
+    def _has_outputs(self, ctx: StepContext) -> bool:
+        ending = ctx._run.ending
+        return bool(self._compiled.pipeline.outputs) and (not ending or ending["status"] == Status.FINISHED)
+
+    def _hand_on(self, job: Job, ctx: StepContext, result: Any) -> None:
+        if result is not _NOTHING and result is not None:
+            ctx.record(result)
+        following = self._place.next
+        if following and following.takes_result and result is not _NOTHING:
+            job.carried[following.name] = result
+        if following is None:
+            job.last_visit = _visit_key(ctx)
+
+    def _complete(self, job: Job, ctx: StepContext, result: Any, label: str | None) -> StepResult:
+        """Go on. A track's last step is passed over when it has nothing to evaluate, which saves a message."""
+        self._hand_on(job, ctx, result)
+        following = self._place.next and self._place.next.name
+        if following == END:
+            return _labelled(ctx, self.end(job, ctx), label)
+        if following == OUTPUTS and not self._has_outputs(ctx):
+            return _labelled(ctx, ctx.finish({}), label)
+        return StepResult("done", reason=label)
+
+
+def _visit_key(ctx: StepContext) -> str:
+    """A restart keeps it, unless the operator names a step."""
+    return position.idempotency_key(ctx._run, ctx._run.visit, 0, None)
+
+
+def _conclude(attempt: Attempt, task: StepTask, result: Any) -> None:
+    with attempt.finalizing_failures(task):
+        if result is not _NOTHING:
+            attempt.store(task, result)
+        attempt.hooks(task, "post")
+    attempt.hooks(task, "finalize")
+
+
+def _labelled(ctx: StepContext, result: StepResult, label: str | None) -> StepResult:
+    """The history keeps a result's reason as its entry's `detail`."""
+    ctx._made.remove(result)
+    return replace(result, reason=label)

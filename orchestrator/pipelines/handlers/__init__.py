@@ -1,0 +1,1 @@
+"""The types of task that a pipeline can use."""

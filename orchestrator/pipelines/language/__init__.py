@@ -1,0 +1,1 @@
+"""Reads a pipeline's YAML into a model."""

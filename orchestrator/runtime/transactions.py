@@ -1,0 +1,116 @@
+"""Where a call reads and writes: in the caller's transaction, or in one of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from orchestrator.runtime.current import current, outside_steps
+from orchestrator.runtime.engine import Engine
+from orchestrator_stores.application.callers import off_the_loop
+from orchestrator_stores.records import NO_MAP
+from orchestrator_stores.runs import checkpoints
+
+T = TypeVar("T")
+
+
+class Writing:
+    """The connection that a call uses. Calling it does what must follow the commit."""
+
+    def __init__(self, engine: Engine, connection: sa.Connection, *, joined: bool) -> None:
+        self._engine = engine
+        self.connection = connection
+        self.joined = joined
+        self.actions: list[Callable[[], None]] = []
+        self.started: set[str] = set()
+
+    def after_commit(self, action: Callable[[], None]) -> None:
+        self.actions.append(action)
+
+    def latest(self, read: Callable[[sa.Connection], T]) -> T:
+        """Read what is committed now, which a caller's snapshot may hide, or failing that the caller's own writes."""
+        return (self._apart and self.committed(read)) or read(self.connection)
+
+    def committed(self, read: Callable[[sa.Connection], T]) -> T:
+        """Read what is committed now, and nothing from a caller's snapshot."""
+
+        def read_apart() -> T:
+            with self._engine.database.connect() as connection:
+                return read(connection)
+
+        return off_the_loop(read_apart) if self._apart else read(self.connection)
+
+    def is_committed(self, run_id: str) -> bool:
+        """Whether others can see this run, as they cannot if the caller's open transaction has started it."""
+        if started_here(self._engine, run_id):
+            return False
+        return self.committed(lambda connection: checkpoints.read(connection, run_id)) is not None
+
+    @property
+    def _apart(self) -> bool:
+        # Until the check, a SQLite file's tables may exist only in the caller's transaction.
+        return self.joined and self._engine.database.checked
+
+    def __call__(self) -> None:
+        # An error here must not look like a failed commit. The sweeper does what is left undone.
+        with outside_steps():
+            for action in self.actions:
+                try:
+                    action()
+                except Exception as error:
+                    self._engine.unclassified("dispatch after a commit", error)
+
+
+def step_of(engine: Engine) -> Any:
+    """The step that is calling, if any. A task that a step left behind inherits its context, but is not the step."""
+    ctx = current.get()
+    return ctx if ctx is not None and ctx._engine is engine and not ctx._transaction.over else None
+
+
+def schema_map_of(engine: Engine, session: Any, hero: Any = None) -> str | None:
+    """The schema map of the caller's session or hero, or else that of the step that is calling."""
+    if found := engine.host.schema_map(session, hero):
+        return found
+    step = step_of(engine)
+    return step._run.schema_map if step else NO_MAP
+
+
+def started_here(engine: Engine, run_id: str) -> bool:
+    """Whether the transaction that calls join without being asked to, such as Django's, has started this run."""
+    return any(isinstance(unit, Writing) and run_id in unit.started for unit in engine.host.pending(engine.database))
+
+
+@contextmanager
+def viewing(engine: Engine, session: Any) -> Iterator[Writing]:
+    """Where a read is made: in the caller's transaction if that is given or may hold writes, else apart from any."""
+    ctx = step_of(engine)
+    if session is not None or engine.host.pending(engine.database) or (ctx and ctx._transaction.used):
+        with writing(engine, session, one_statement=True) as unit:
+            yield unit
+    else:
+        with engine.database.connect() as connection:
+            yield Writing(engine, connection, joined=False)
+
+
+@contextmanager
+def writing(engine: Engine, session: Any, hero: Any = None, *, one_statement: bool = False) -> Iterator[Writing]:
+    database = engine.database
+    if session is None and hero is not None:
+        session = engine.host.session_of(hero)
+    if session is None and (ctx := step_of(engine)):
+        session = engine.host.session_in_step(ctx)
+    with engine.host.join(database, session, hero) as joined:
+        if joined:
+            off_the_loop(database.now)
+            unit = Writing(engine, joined.connection, joined=True)
+            yield unit
+            if unit.actions:
+                joined.after_commit(unit)
+            return
+    with database.connect() if one_statement else database.transaction() as connection:
+        unit = Writing(engine, connection, joined=False)
+        yield unit
+    unit()

@@ -1,0 +1,83 @@
+"""Reads what a run's children came to, for `ctx.results`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from orchestrator.authoring import hidden_values
+from orchestrator.authoring.results import ChildResult, LargeResults
+from orchestrator.client.views import result_of
+from orchestrator.errors import NonRetryable
+from orchestrator.runtime.engine import Engine
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
+from orchestrator_stores.runs import queries
+
+_AT_ONCE_BYTES = 4 * 2**20
+_BATCH_BYTES = 2**20
+_BATCH_CHILDREN = 500
+_PRUNED = "The children's results have been pruned. Restart the run at the step that spawns them."
+
+
+def child_results(engine: Engine, brood: dict[str, Any], secrets: hidden_values.Secrets) -> list[Any]:
+    """A plain list, unless it would be too large to save. The redacted values in it are added to `secrets`."""
+
+    def measure() -> list[queries.ChildSize]:
+        with engine.database.connect() as connection:
+            return queries.child_sizes(connection, brood["parent"], brood["visit"])
+
+    def read(numbers: range) -> list[Any]:
+        children = engine.patiently(lambda: _read_children(engine, brood, numbers))
+        if len(children) != len(numbers):
+            raise NonRetryable(_PRUNED)
+        return [_outcome(engine, child, brood["on_error"], secrets) for child in children]
+
+    sizes = engine.patiently(measure)
+    if len(sizes) != brood["total"]:
+        raise NonRetryable(_PRUNED)
+    for child in sizes:
+        if child.status != Status.FINISHED and brood["on_error"] != "collect":
+            raise NonRetryable(
+                f'Child {child.id} is {child.status} and has no result. Spawn with on_error="collect" to see it.'
+            )
+    batches = list(_batches(sizes))
+    if sum(child.outcome for child in sizes) > max(_AT_ONCE_BYTES, 2 * engine.bounds.max_state_bytes):
+        return cast(list[Any], LargeResults(batches, read))
+    return [result for batch in batches for result in read(batch)]
+
+
+def _batches(sizes: Sequence[queries.ChildSize]) -> Iterator[range]:
+    start, size = 0, 0
+    for stop, child in enumerate(sizes, 1):
+        size += child.row
+        if size >= _BATCH_BYTES or stop - start == _BATCH_CHILDREN or stop == len(sizes):
+            yield range(start, stop)
+            start, size = stop, 0
+
+
+def _read_children(engine: Engine, brood: dict[str, Any], numbers: range) -> list[RunRow]:
+    """Only a child's state tells which values of its result are redacted."""
+    with engine.database.connect() as connection:
+        children = queries.children(connection, brood["parent"], brood["visit"], numbers)
+        marked = [child.id for child in children if child.state is None and _marked_names(engine, child)]
+        states = queries.states(connection, marked) if marked else {}
+    for child in children:
+        child.state = states.get(child.id, child.state)
+    return children
+
+
+def _marked_names(engine: Engine, child: RunRow) -> list[str]:
+    plan = engine.registry.flows.get(child.flow)
+    return [*hidden_values.marked_in(child), *(plan.redacted if plan else ())]
+
+
+def _outcome(engine: Engine, child: RunRow, on_error: str, secrets: hidden_values.Secrets) -> Any:
+    value = result_of(child)
+    if its_own := hidden_values.Secrets(child, _marked_names(engine, child)):
+        its_own.add_marked(child.result)
+        secrets.add(its_own.within(value, child.reason))
+    if on_error != "collect":
+        return value
+    ok = child.status is Status.FINISHED
+    return ChildResult(ok, value, None if ok else child.reason)

@@ -1,0 +1,245 @@
+"""`ctx`: what a step can ask, and the results that it can return."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import time
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, Literal
+
+from sqlalchemy.orm import Session
+
+from orchestrator import validation
+from orchestrator.authoring.definition import Definition
+from orchestrator.authoring.hidden_values import Secrets
+from orchestrator.authoring.results import Ending, Received, StepResult, Undoing
+from orchestrator.durations import Duration, seconds
+from orchestrator.errors import DatabaseUnavailable, StepMisuse, nearest
+from orchestrator.machine import position
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.event_loop import off_loop
+from orchestrator.validation import one_of, whole
+from orchestrator.worker.child_results import child_results
+from orchestrator.worker.children import seed_of
+from orchestrator_stores.application.sessions import StepTransaction
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import RunRow
+from orchestrator_stores.runs import checkpoints
+
+_NO_RESULT: Any = object()
+_POLL_EVERY = 0.5
+
+
+class StepContext:
+    """The second argument of every step and hook.
+
+    >>> @step
+    ... def charge(self, ctx: StepContext):
+    ...     if not payments.charge(self.order_id, key=ctx.idempotency_key):
+    ...         return ctx.fail("declined")
+    """
+
+    def __init__(
+        self, engine: Engine, run: RunRow, plan: Definition, transaction: StepTransaction, secrets: Secrets
+    ) -> None:
+        self._engine = engine
+        self._run = run
+        self._plan = plan
+        self._transaction = transaction
+        self._secrets = secrets
+        self._hook: str | None = None
+        self._made: list[StepResult] = []
+        self._progress: tuple[int, int | None] | None = None
+        self._output: str | None = None
+        self._polled: dict[str, float] = {}
+        self._cancelled = False
+        self.run_id = run.id
+        self.flow = run.flow
+        self.step = run.step
+        self.visit = run.visit
+        self.attempt = run.attempt
+        self.scheduled_for = run.scheduled_for
+        self.step_no = run.step_no
+        """A cursor of the step's own, saved with each tick. It is 0 when a visit begins."""
+        self.signal: Received | None = None
+        """The signal or event that this tick is for."""
+
+    @property
+    def now(self) -> datetime:
+        """The database's time in UTC, or the harness's."""
+        return self._engine.database.estimate()
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same across retries, crashes and resumes. Different for each visit, tick and hook."""
+        run = self._run
+        return position.idempotency_key(run, run.visit, run.reminded if self._hook == "after" else run.tick, self._hook)
+
+    @property
+    def step_key(self) -> str:
+        """The `idempotency_key` of this tick's body, so that `on_resume` can ask whether its effect happened."""
+        return position.idempotency_key(self._run, self._run.visit, self._run.tick, None)
+
+    @cached_property
+    def context(self) -> Mapping[str, Any]:
+        """What `start` was given as `context=`. Children inherit it."""
+        return MappingProxyType(json.loads(self._run.context or "{}"))
+
+    @property
+    def session(self) -> Session:
+        """A SQLAlchemy session whose writes commit with the checkpoint, or not at all."""
+        return self._engine.patiently(lambda: self._transaction.session)
+
+    @cached_property
+    def hero(self) -> Any:
+        """The hero's row, loaded in the step's transaction; or its `(type, id)` pair; or None."""
+        run = self._run
+        if run.hero_model:
+            return self._engine.host.load_hero(run, self._transaction)
+        return (run.hero_type, run.hero_id) if run.hero_type else None
+
+    @cached_property
+    def results(self) -> list[Any]:
+        """The results of the latest `spawn`, in the order of its children."""
+        if self._run.brood is None:
+            raise StepMisuse(f"{self._where} reads ctx.results, but no earlier step has spawned children.")
+        return child_results(self._engine, self._run.brood, self._secrets)
+
+    @property
+    def undoing(self) -> Undoing:
+        """In a `compensate` hook: the step being undone."""
+        if self._hook != "compensate" or not self._run.undo:
+            raise StepMisuse(f"{self._where} reads ctx.undoing, which only a compensate hook has.")
+        undo = self._run.undo[0]
+        return Undoing(undo["step"], undo["completed"], undo["key"])
+
+    @property
+    def ending(self) -> Ending | None:
+        """How the run is about to end, once that is settled."""
+        how = self._run.ending or self._run.then or {}
+        return Ending(Status(how["status"]), how["reason"]) if "status" in how else None
+
+    @property
+    def cancelled(self) -> bool:
+        """True once the run has been cancelled or this attempt taken over. A long step may stop early."""
+        if not self._cancelled and self._may_poll("cancelled"):
+            with contextlib.suppress(DatabaseUnavailable), self._engine.database.connect() as connection:
+                row = checkpoints.read(connection, self.run_id)
+                self._cancelled = row is None or row.fence != self._run.fence or (row.request or {}).get("to") == "end"
+        return self._cancelled
+
+    def progress(self, done: int, total: int | None = None) -> None:
+        """Show how far the step is, as `run.progress`. It is written at once, at most twice a second."""
+        for number in (done, total or 0):
+            if not isinstance(number, int) or not 0 <= number < 2**63:
+                raise StepMisuse(f"{self._where} gave ctx.progress {number!r}; it takes whole numbers from 0.")
+        self._progress = (done, total)
+        database = self._engine.database
+        # SQLite has one writer, and the step's own session may be it.
+        blocked = self._transaction.blocks_run_writes or (database.is_sqlite and self._transaction.used)
+        if not blocked and self._may_poll("progress"):
+            with contextlib.suppress(DatabaseUnavailable):
+                off_loop(lambda: checkpoints.report_progress(database, self._run, done, total))
+
+    def record(self, output: Any) -> None:
+        """Keep a value in this attempt's history entry, as its `output`."""
+        self._output = self._engine.bounds.encode(output, f"The output of {self._where}")
+
+    def done(self) -> StepResult:
+        """Go to the next step, or finish after the last. Returning nothing does the same."""
+        return self._make(StepResult("done"))
+
+    def stay(self, after: Duration = 1) -> StepResult:
+        """Tick this step again later, in the same visit."""
+        return self._make(StepResult("stay", self._seconds(after)))
+
+    def wait(self) -> StepResult:
+        """Wait for this step's next signal or event, in the same visit."""
+        return self._make(StepResult("wait"))
+
+    def repeat(self, after: Duration = 0) -> StepResult:
+        """Run `on_reset`, then visit this step anew. `after` replaces the step's own delay."""
+        return self._make(StepResult("repeat", self._seconds(after)))
+
+    def reattempt(self, after: Duration = 0) -> StepResult:
+        """Try the same tick again, with the same idempotency key, spending no retry."""
+        return self._make(StepResult("reattempt", self._seconds(after)))
+
+    def goto(self, step: Any) -> StepResult:
+        """Visit a step, given by name or as `self.step`."""
+        name = step if isinstance(step, str) else getattr(step, "name", getattr(step, "__name__", repr(step)))
+        spec = self._plan.find(name)
+        if spec is None or (spec.name == self._plan.finalizer and self._run.ending is None):
+            raise StepMisuse(f"{self._where} goes to {name!r}, which is not a step.{nearest(name, self._plan.targets)}")
+        return self._make(StepResult("goto", step=spec.name))
+
+    def skip(self) -> StepResult:
+        """Go to the next step, recording this one as skipped."""
+        return self._make(StepResult("skip"))
+
+    def pause(self, reason: object = None) -> StepResult:
+        """Stop until someone resumes the run, which runs this step again."""
+        return self._make(StepResult("pause", reason=self._reason(reason, "Paused")))
+
+    def finish(self, result: Any = _NO_RESULT) -> StepResult:
+        """End the run well. Without a `result`, its result is its final state."""
+        value = None if result is _NO_RESULT else self._engine.bounds.encode(result, f"The result of {self._where}")
+        return self._make(StepResult("finish", value=value))
+
+    def fail(self, reason: object = None) -> StepResult:
+        """End the run as failed, after its compensations."""
+        return self._make(StepResult("fail", reason=self._reason(reason, "Failed")))
+
+    def cancel(self, reason: object = None) -> StepResult:
+        """End the run as cancelled, after its compensations."""
+        return self._make(StepResult("cancel", reason=self._reason(reason, "Cancelled")))
+
+    def spawn(
+        self, children: Iterable[Any], limit: int | None = None, on_error: Literal["fail", "collect"] = "fail"
+    ) -> StepResult:
+        """Start flows or Celery signatures as children. The next step runs once all have ended.
+
+        >>> return ctx.spawn([ImportRow(row=row) for row in rows], limit=10)
+        """
+        one_of(on_error, ("fail", "collect"), f"on_error in {self._where}", StepMisuse)
+        if limit is not None:
+            whole(limit, 1, f"The spawn's limit in {self._where}", StepMisuse)
+        if not isinstance(children, Iterable) or isinstance(children, Mapping) or hasattr(children, "model_dump"):
+            raise StepMisuse(f"{self._where} must give ctx.spawn a list of children, even of one.")
+        most = self._engine.settings.max_children
+        chosen = list(itertools.islice(children, most + 1))
+        if len(chosen) > most:
+            raise StepMisuse(
+                f"{self._where} spawns more than the limit of {most:,} children (max_children). Spawn children that "
+                "each take a batch."
+            )
+        seeds = tuple(seed_of(self._engine, child, self._where) for child in chosen)
+        return self._make(StepResult("spawn", children=seeds, limit=limit, on_error=on_error))
+
+    @property
+    def _where(self) -> str:
+        place = f"{self.flow}.{self.step}"
+        return f"{place}'s {self._hook}" if self._hook else place
+
+    def _make(self, result: StepResult) -> StepResult:
+        self._secrets.remember()
+        self._made.append(result)
+        return result
+
+    def _seconds(self, after: Duration) -> float:
+        return seconds(after, f"`after` in {self._where}", StepMisuse)
+
+    def _reason(self, reason: object, default: str) -> str:
+        return validation.storable(str(reason or f"{default} by {self._where}."))
+
+    def _may_poll(self, what: str) -> bool:
+        now = time.monotonic()
+        if not self._engine.simulated and now - self._polled.get(what, -_POLL_EVERY) < _POLL_EVERY:
+            return False
+        self._polled[what] = now
+        return True

@@ -1,0 +1,75 @@
+"""Takes redacted values out of what an attempt reports, before the history, Flower or the log see it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+from orchestrator import redaction
+from orchestrator.machine import inputs as on
+from orchestrator.runtime import logs
+from orchestrator.runtime.faults import fault_of
+from orchestrator.worker.attempt import Attempt
+from orchestrator.worker.children import TASK_FLOW
+from orchestrator_stores.records import RunRow
+
+
+def perform(attempt: Attempt) -> on.Report:
+    """Perform an attempt with its log masked, and return its report without redacted values."""
+    logs.hide(attempt.secrets)
+    report = attempt.perform()
+    if not attempt.secrets:
+        return report
+    _keep_hidden(attempt, report)
+    return _scrubbed(attempt, report)
+
+
+def _keep_hidden(attempt: Attempt, report: on.Report) -> None:
+    """Note on the run, and on its new children, the redacted values that they hold outside marked fields."""
+    secrets, result = attempt.secrets, None
+    if isinstance(report, on.Returned):
+        result = report.result.value
+        secrets.pass_on(report.children)
+        for child in report.children:
+            _mark_arguments(child)
+    if attempt.work:
+        attempt.work = replace(attempt.work, hidden=secrets.to_save(attempt.work.state, result))
+
+
+def _mark_arguments(child: RunRow) -> None:
+    """A task that is given a redacted value shows none of its arguments."""
+    if child.flow == TASK_FLOW and child.hidden:
+        child.home = {**(child.home or {}), "redacted": ["arguments"]}
+
+
+def _scrubbed(attempt: Attempt, report: on.Report) -> on.Report:
+    names, hidden = attempt.secrets.names, attempt.secrets.texts()
+
+    def clean(fault: on.Fault) -> on.Fault:
+        return on.Fault(
+            fault.type, redaction.scrub(fault.message, hidden), redaction.scrub(fault.traceback or "", hidden)
+        )
+
+    if attempt.error and (clean(fault := fault_of(attempt.error)) != fault or _repr_quotes(attempt.error, hidden)):
+        attempt.error = redaction.RedactedError(str(clean(fault))).with_traceback(attempt.error.__traceback__)
+    if attempt.work and attempt.work.output:
+        output = redaction.mask(json.loads(attempt.work.output), names, hidden)
+        attempt.work = replace(attempt.work, output=json.dumps(output))
+    match report:
+        case on.Raised() | on.RolledBack():
+            return replace(report, fault=clean(report.fault))
+        case on.Halted():
+            return replace(report, fault=clean(report.fault), reason=redaction.scrub(report.reason, hidden))
+        case on.Returned(result) if result.reason:
+            return replace(report, result=replace(result, reason=redaction.scrub(result.reason, hidden)))
+    return report
+
+
+def _repr_quotes(error: BaseException, hidden: Sequence[str]) -> bool:
+    """Celery's events, and so Flower, carry an exception's `repr`, which may hold more than its message."""
+    try:
+        shown = repr(error)
+    except Exception:
+        return False
+    return redaction.scrub(shown, hidden) != shown

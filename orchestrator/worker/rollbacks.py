@@ -1,0 +1,17 @@
+"""Turns the error that ended a step's transaction into a report for the state machine."""
+
+from __future__ import annotations
+
+from orchestrator import validation
+from orchestrator.machine.inputs import Fault, RolledBack
+from orchestrator.machine.rollbacks import CONFLICT
+from orchestrator_stores.application.isolation import find_conflict
+from orchestrator_stores.db.outages import cause_of, is_disk_full
+
+
+def rolled_back(error: BaseException, hook: str | None) -> RolledBack:
+    """Its message is the database's own, without the statement or its values."""
+    conflict = find_conflict(error)
+    kind = CONFLICT if conflict else "TransactionLost"
+    message = validation.storable(cause_of(conflict or error) or type(error).__name__, 500)
+    return RolledBack(Fault(kind, message), hook, conflict is not None, is_disk_full(error))

@@ -1,0 +1,191 @@
+"""Events: stored once, then copied into the inbox of each run that they are for.
+
+An event without a key is copied at once to the runs that subscribe to it. One with a key stays in its table, and
+each run takes its own copy when it waits for it: see `keyed_events`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from orchestrator_stores.columns import Instant, ServerTime, digest
+from orchestrator_stores.db.database import Database, insert_unless_duplicate
+from orchestrator_stores.db.schema import events, inbox, runs, subscriptions
+from orchestrator_stores.enums import LIVE, Phase, Post, Status
+from orchestrator_stores.messages.inbox import NEW_STATES
+from orchestrator_stores.records import NO_MAP
+
+_BATCH = 500
+
+# Built once, since building a statement costs more than running it.
+_THIS = events.c.id == sa.bindparam("event")
+# An event or a subscription without a tenant is for every tenant.
+ADDRESSED = sa.and_(
+    subscriptions.c.topic == events.c.topic,
+    sa.or_(events.c.tenant.is_(None), subscriptions.c.tenant.is_(None), events.c.tenant == subscriptions.c.tenant),
+)
+_LOCK = sa.select(events.c.state, events.c.event_key, events.c.routed_at).where(_THIS).with_for_update()
+_SUBSCRIBERS = (
+    sa.select(subscriptions.c.id, subscriptions.c.run_id)
+    .join(events, ADDRESSED)
+    .where(_THIS)
+    .order_by(subscriptions.c.id)
+)
+_NOW = sa.bindparam("now", type_=Instant)
+_CHOSEN = subscriptions.c.id.in_(sa.bindparam("chosen", expanding=True))
+_NO_PAYLOAD = {"payload": sa.null(), "payload_info": sa.null()}
+_ROUTED = events.update().where(_THIS).values(state="routed", **_NO_PAYLOAD)
+# An event with subscribers is never "kept": 0.1.0 would give it to the first of them and remove its payload.
+_KEPT = (
+    events.update().where(_THIS).values(state=sa.bindparam("new_state"), takers=sa.func.coalesce(events.c.takers, 0))
+)
+_NEWEST_RUN = sa.select(sa.func.max(runs.c.id)).scalar_subquery()
+_FIRST_KEPT = {
+    True: _KEPT.values(last_run_id=_NEWEST_RUN, routed_at=ServerTime()),
+    False: _KEPT.values(last_run_id=_NEWEST_RUN, routed_at=_NOW),
+}
+_UNROUTED_FOR_RUN = (
+    sa.select(events.c.id)
+    .join(subscriptions, ADDRESSED)
+    .where(subscriptions.c.run_id == sa.bindparam("run"), events.c.state == "new")
+    .order_by(events.c.id)
+)
+
+
+def _write_to_subscribers(source: sa.FromClause, kind: Post, **columns: sa.ColumnElement[Any]) -> sa.Insert:
+    values = {
+        "run_id": subscriptions.c.run_id,
+        "kind": sa.literal(kind.value),
+        "state": sa.literal(NEW_STATES.get(kind, "new")),
+        "created_at": _NOW.label("created_at"),
+        "pending_since": _NOW.label("pending_since"),
+        **columns,
+    }
+    return inbox.insert().from_select(list(values), sa.select(*values.values()).select_from(source).where(_CHOSEN))
+
+
+_NOTIFY = _write_to_subscribers(subscriptions, Post.SUBSCRIBED)
+_COPY = _write_to_subscribers(
+    subscriptions.join(events, _THIS),
+    Post.EVENT,
+    visit=subscriptions.c.visit,
+    name=events.c.name,
+    payload=events.c.payload,
+    payload_info=events.c.payload_info,
+)
+
+
+def topic(name: str, key: str | None) -> str:
+    return digest(name, key)
+
+
+def tenant_of(schema_map: str | None) -> str | None:
+    """What stands for a schema map in an event or a subscription, or None for no map."""
+    return None if schema_map in (None, NO_MAP) else digest(schema_map)
+
+
+def add(
+    connection: sa.Connection,
+    name: str,
+    key: str | None,
+    payload: str,
+    dedupe: str | None,
+    now: datetime,
+    payload_info: str | None = None,
+    schema_map: str | None = None,
+) -> int | None:
+    """The new event's id, or None for a repeated `dedupe`."""
+    tenant = tenant_of(schema_map)
+    if dedupe is not None:
+        dedupe = digest(name, key, dedupe, tenant) if tenant else digest(name, key, dedupe)
+    values = {
+        "tenant": tenant,
+        "name": name,
+        "event_key": key,
+        "topic": topic(name, key),
+        "payload": payload,
+        "payload_info": payload_info,
+        "dedupe": dedupe,
+        "state": "new",
+        "created_at": now,
+    }
+    event_id: int | None = insert_unless_duplicate(connection, events, values)
+    return event_id
+
+
+def route(database: Database, event_id: int) -> list[str]:
+    """Write to a new event's subscribers and return their ids. A keyed one only tells them to take their copy."""
+    now = database.now()
+    with database.transaction() as connection:
+        return route_within(connection, event_id, now, server_clock=database.clock is None)
+
+
+def route_within(connection: sa.Connection, event_id: int, now: datetime, *, server_clock: bool) -> list[str]:
+    """`route`, in a transaction that is already open."""
+    this = {"event": event_id}
+    event = connection.execute(_LOCK, this).first()
+    if event is None:
+        return []
+    found = connection.execute(_SUBSCRIBERS, this).all()
+    if event.state == "new":
+        write = _COPY if event.event_key is None else _NOTIFY
+        for start in range(0, len(found), _BATCH):
+            chosen = [row.id for row in found[start : start + _BATCH]]
+            connection.execute(write, {**this, "now": now, "chosen": chosen})
+        if event.event_key is None:
+            connection.execute(_ROUTED, this)
+        else:
+            mark = _KEPT if event.routed_at else _FIRST_KEPT[server_clock]
+            connection.execute(mark, {**this, "now": now, "new_state": "routed" if found else "kept"})
+    # Even if another has routed it, who may have left the delivery to the sweepers.
+    return [row.run_id for row in found]
+
+
+def unrouted(connection: sa.Connection, before: datetime) -> list[int]:
+    query = sa.select(events.c.id).where(events.c.state == "new", events.c.created_at <= before)
+    return list(connection.execute(query.order_by(events.c.created_at, events.c.id).limit(_BATCH)).scalars())
+
+
+def unrouted_for(connection: sa.Connection, run_id: str) -> list[int]:
+    """The events on a run's topics whose publisher has not routed them yet, and may have died."""
+    return list(connection.scalars(_UNROUTED_FOR_RUN, {"run": run_id}))
+
+
+def waiting_otherwise(
+    connection: sa.Connection, flow: str, version: int, steps: Sequence[str], wait_digest: str, limit: int
+) -> Sequence[str]:
+    """Ids of the runs that wait at these steps, but not for the events that this digest stands for."""
+    query = sa.select(runs.c.id).where(
+        runs.c.flow == flow,
+        runs.c.version <= version,
+        runs.c.step.in_(steps),
+        runs.c.status == Status.WAITING.value,
+        runs.c.phase == Phase.TICK.value,
+        runs.c.entered_at.is_not(None),
+        runs.c.ticket.is_(None),
+        sa.func.coalesce(runs.c.wait_digest, "-") != wait_digest,
+    )
+    return connection.scalars(query.limit(limit)).all()
+
+
+def needed_since(connection: sa.Connection, now: datetime, keep: timedelta) -> datetime:
+    """The time of the oldest event that a live run, or one that starts now, may still be owed."""
+    # Ids are in the order of time. One statement, so that no run is missed as it moves between statuses.
+    oldest = [
+        sa.select(runs.c.created_at).where(runs.c.status == status.value).order_by(runs.c.id).limit(1).scalar_subquery()
+        for status in LIVE
+    ]
+    starts = [time for time in connection.execute(sa.select(*oldest)).one() if time is not None]
+    return min([now, *starts]) - keep
+
+
+def forget(connection: sa.Connection, before: datetime) -> None:
+    """Drop old events. One that reached a run and has a `dedupe` stays without its payload, to recognise a repeat."""
+    old = sa.and_(events.c.state.in_(["kept", "routed"]), events.c.created_at < before)
+    untaken = sa.or_(events.c.state == "kept", events.c.takers == 0)
+    connection.execute(events.delete().where(old, sa.or_(events.c.dedupe.is_(None), untaken)))
+    connection.execute(events.update().where(old).values(state="old", **_NO_PAYLOAD))

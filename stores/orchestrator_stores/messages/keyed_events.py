@@ -1,0 +1,128 @@
+"""Copies keyed events into a locked run's inbox, and takes back the copies that it did not use.
+
+A run is owed each event on its topics that was published while it was alive. It may also take an earlier one that
+no run has. Its copy, held or used, is what keeps it from getting that event again.
+"""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from orchestrator_stores.columns import Instant
+from orchestrator_stores.db.schema import events, inbox, subscriptions
+from orchestrator_stores.enums import Post
+from orchestrator_stores.messages.events import ADDRESSED, route_within
+from orchestrator_stores.records import RunRow
+
+# A step that uses one event in each visit would otherwise copy and give back all the rest each time.
+_AT_ONCE = 20
+# How 0.1.0 marked the only copy of an event, whose payload it then removed from the event.
+_OLD_RECEIPT = "event/"
+
+# Built once, since building a statement costs more than running it.
+_RUN: sa.BindParameter[str] = sa.bindparam("run")
+_AMONG = events.c.id.in_(sa.bindparam("ids", expanding=True))
+_TAKERS = sa.func.coalesce(events.c.takers, 0)
+_UNUSED = sa.select(inbox.c.id, inbox.c.event_id, inbox.c.dedupe).where(
+    inbox.c.run_id == _RUN,
+    inbox.c.state == "unused",
+    inbox.c.kind == Post.EVENT.value,
+    sa.or_(inbox.c.event_id.is_not(None), inbox.c.dedupe.is_not(None)),
+)
+# The id tells a run that existed from one begun in the same instant, and the time from one begun on a slow clock.
+_WHILE_ALIVE = sa.or_(
+    sa.and_(events.c.state == "new", events.c.routed_at.is_(None)),
+    sa.and_(
+        sa.func.coalesce(events.c.routed_at, events.c.created_at) >= sa.bindparam("began", type_=Instant),
+        sa.or_(events.c.last_run_id.is_(None), events.c.last_run_id >= sa.bindparam("first_id")),
+    ),
+)
+_UNTAKEN = sa.and_(_TAKERS == 0, events.c.created_at >= sa.bindparam("earliest", type_=Instant))
+_MINE = sa.exists().where(
+    inbox.c.run_id.in_(sa.bindparam("runs", expanding=True)), inbox.c.event_id == events.c.id, inbox.c.state != "unused"
+)
+_OWED = (
+    sa.select(events.c.id)
+    .join(subscriptions, ADDRESSED)
+    .where(subscriptions.c.run_id == _RUN, events.c.event_key.is_not(None), events.c.payload.is_not(None))
+    .where(sa.or_(_WHILE_ALIVE, _UNTAKEN), ~_MINE)
+    .order_by(events.c.id)
+    .limit(_AT_ONCE)
+)
+_LOCK = sa.select(events.c.id).where(_AMONG).order_by(events.c.id).with_for_update()
+_NEW = sa.select(events.c.id).where(_AMONG, events.c.state == "new")
+_NOW = sa.bindparam("now", type_=Instant)
+_COPY_COLUMNS: dict[str, sa.ColumnElement[Any]] = {
+    "run_id": sa.bindparam("run", type_=inbox.c.run_id.type).label("run_id"),
+    "visit": sa.bindparam("run_visit", type_=sa.BigInteger).label("visit"),
+    "kind": sa.literal(Post.EVENT.value),
+    "name": events.c.name,
+    "payload": events.c.payload,
+    "payload_info": events.c.payload_info,
+    "event_id": events.c.id,
+    "state": sa.literal("new"),
+    "created_at": _NOW.label("created_at"),
+    "pending_since": _NOW.label("pending_since"),
+}
+_COPY = inbox.insert().from_select(
+    list(_COPY_COLUMNS), sa.select(*_COPY_COLUMNS.values()).where(_AMONG).order_by(events.c.id)
+)
+_TAKE = (
+    events.update()
+    .where(_AMONG)
+    .values(takers=_TAKERS + 1, state=sa.case((events.c.state == "kept", "routed"), else_=events.c.state))
+)
+# With its last taker gone, an event is routed again: a run that began after it may be waiting.
+# MySQL assigns from left to right, so the state comes first.
+_GIVE_BACK = (
+    events.update()
+    .where(_AMONG, events.c.state != "old")
+    .ordered_values(
+        (events.c.state, sa.case((events.c.takers == 1, "new"), else_=events.c.state)),
+        (events.c.takers, events.c.takers - 1),
+    )
+)
+
+
+def give_back(connection: sa.Connection, run_id: str) -> None:
+    """Remove the run's unused copies, so that it gets those events again."""
+    unused = connection.execute(_UNUSED, {"run": run_id}).all()
+    if not unused:
+        return
+    ids = [copy.event_id or _restore(connection, copy) for copy in unused]
+    connection.execute(_LOCK, {"ids": ids})
+    connection.execute(_GIVE_BACK, {"ids": ids})
+    connection.execute(inbox.delete().where(inbox.c.id.in_([copy.id for copy in unused])))
+
+
+def _restore(connection: sa.Connection, copy: Any) -> int:
+    """Put the payload of a copy that 0.1.0 made back into its event, and return that event's id."""
+    event_id = int(copy.dedupe.removeprefix(_OLD_RECEIPT))
+    payload = sa.select(inbox.c.payload).where(inbox.c.id == copy.id).scalar_subquery()
+    connection.execute(events.update().where(events.c.id == event_id).values(payload=payload, takers=1, state="routed"))
+    return event_id
+
+
+def take(connection: sa.Connection, run: RunRow, now: datetime, keep: timedelta, *, server_clock: bool) -> bool:
+    """Copy the oldest events that the run is owed into its inbox. True if there were any."""
+    began, ids = run.created_at, [run.id]
+    if run.earlier:  # a restart goes on with the life of the runs before it
+        began, ids = datetime.fromtimestamp(run.earlier["since"], UTC), [*run.earlier["ids"], run.id]
+    values = {"run": run.id, "runs": ids, "began": began, "first_id": ids[0], "earliest": began - keep}
+    locked: set[int] = set()
+    owed = connection.scalars(_OWED, values).all()
+    while not locked.issuperset(owed):
+        connection.execute(_LOCK, {"ids": owed})
+        locked.update(owed)
+        # Again under their locks: another run may have taken an early event in between.
+        owed = connection.scalars(_OWED, values).all()
+    if owed:
+        # A publisher on 0.1.0 would copy an event that is still new to this run a second time.
+        for event_id in connection.scalars(_NEW, {"ids": owed}).all():
+            route_within(connection, event_id, now, server_clock=server_clock)
+        connection.execute(_COPY, {"ids": owed, "run": run.id, "run_visit": run.visit, "now": now})
+        connection.execute(_TAKE, {"ids": owed})
+    return bool(owed)

@@ -1,0 +1,1 @@
+"""Reads for people: the console's lists, jobs and gauges."""
