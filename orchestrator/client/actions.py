@@ -24,7 +24,7 @@ from orchestrator.errors import (
 )
 from orchestrator.machine.decide import decide
 from orchestrator.machine.inputs import Cancel, Pause, Resume, Skip
-from orchestrator.machine.operators import action_letter
+from orchestrator.machine.operators import action_message
 from orchestrator.runtime import delivery
 from orchestrator.runtime.current import outside_steps
 from orchestrator.runtime.engine import Engine
@@ -203,7 +203,7 @@ def _apply(engine: Engine, action: Action, target: RunTarget, session: Any) -> R
         target.check(unit.connection, run)
         if defers:
             decide(run, action, now, engine.rules, engine.registry.plan(run))  # to refuse now what makes no sense
-            inbox.post(unit.connection, [action_letter(run, action)], now)
+            inbox.post(unit.connection, [action_message(run, action)], now)
             unit.after_commit(lambda: delivery.deliver(engine, [run_id]))
             return run
         transition = delivery.move(engine, unit.connection, run, action)

@@ -28,7 +28,7 @@ from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.transactions import Writing, started_here, viewing
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.validation import one_of, whole
-from orchestrator_stores.enums import Post, Status
+from orchestrator_stores.enums import InboxKind, Status
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints, queries
@@ -71,7 +71,7 @@ def as_left(engine: Engine, unit: Writing, run_id: str) -> RunRow | None:
     run = unit.latest(lambda connection: checkpoints.read(connection, run_id, state=True))
     if run is None or not unit.joined:
         return run
-    own = [letter for letter in inbox.undelivered(unit.connection, run_id) if letter.kind is Post.ACTION]
+    own = [message for message in inbox.undelivered(unit.connection, run_id) if message.kind is InboxKind.ACTION]
     if not own:
         return run
     return decide(run, Delivered(own), engine.database.estimate(), engine.rules, engine.registry.plan(run)).run

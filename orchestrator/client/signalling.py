@@ -19,9 +19,9 @@ from orchestrator.runtime.engine import Engine, log
 from orchestrator.runtime.transactions import schema_map_of, step_of, writing
 from orchestrator.validation import whole
 from orchestrator_stores.columns import digest
-from orchestrator_stores.enums import Post
+from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages import events, inbox
-from orchestrator_stores.records import Letter, RunRow
+from orchestrator_stores.records import InboxMessage, RunRow
 from orchestrator_stores.runs import checkpoints
 
 
@@ -97,9 +97,11 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
             return False
         if answers is not None and unit.latest(lambda connection: inbox.count_signals(connection, run_id)) != answers:
             raise _already_answered(run)
-        letter = Letter(run_id, Post.SIGNAL, name, text, _visit_for(engine, run, awaited, visit), token, sending.sender)
-        letter.payload_info = _payload_info(engine, sending.payload, text)
-        if not inbox.post_once(unit.connection, letter, now):
+        message = InboxMessage(
+            run_id, InboxKind.SIGNAL, name, text, _visit_for(engine, run, awaited, visit), token, sending.sender
+        )
+        message.payload_info = _payload_info(engine, sending.payload, text)
+        if not inbox.post_once(unit.connection, message, now):
             return False
         if unit.joined:
             unit.after_commit(lambda: delivery.deliver(engine, [run_id]))
@@ -110,8 +112,8 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
                 raise not_found(run_id)
             if answers is not None and inbox.count_signals(unit.connection, run_id) != answers + 1:
                 raise _already_answered(run)
-            _check_taken(engine, run, name, visit, letter.visit)
-        if transition := delivery.read_letters(engine, unit.connection, run)[0]:
+            _check_taken(engine, run, name, visit, message.visit)
+        if transition := delivery.read_messages(engine, unit.connection, run)[0]:
             unit.after_commit(lambda: delivery.dispatch(engine, transition))
     return True
 

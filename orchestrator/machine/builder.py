@@ -15,8 +15,8 @@ from orchestrator.authoring.definition import Definition, StepSpec
 from orchestrator.authoring.options import Signal
 from orchestrator.machine import position
 from orchestrator.settings import Settings
-from orchestrator_stores.enums import Phase, Post, Status
-from orchestrator_stores.records import Entry, Letter, RunRow, Transition
+from orchestrator_stores.enums import InboxKind, Phase, Status
+from orchestrator_stores.records import Entry, InboxMessage, RunRow, Transition
 from orchestrator_stores.runs.rows import copy_run
 
 Move = dict[str, Any]
@@ -62,8 +62,8 @@ class Draft:
     def record(self, kind: str, outcome: str, **details: Any) -> None:
         self.out.history.append(Entry(self.run.id, kind, self.run.step, self.run.visit, outcome, self.now, **details))
 
-    def post(self, run_id: str, kind: Post, **payload: Any) -> None:
-        self.out.letters.append(Letter(run_id, kind, payload=json.dumps(payload)))
+    def post(self, run_id: str, kind: InboxKind, **payload: Any) -> None:
+        self.out.messages.append(InboxMessage(run_id, kind, payload=json.dumps(payload)))
 
     def notify(self, what: str) -> None:
         self.out.notices.append((what, self.run.step))
@@ -180,7 +180,7 @@ class Draft:
         self.wants_events = True
 
     def carry_on(self) -> None:
-        """Rest until the next thing that the visit needs: a letter, a tick, its children, a reminder, its deadline."""
+        """Rest until the next thing that the visit needs: a message, a tick, its children, a reminder, its deadline."""
         run = self.run
         alarm = min(filter(None, (run.deadline_at, position.at(run.remind_at))), default=None)
         if position.spawned_here(run):
@@ -365,7 +365,7 @@ class Draft:
         if run.status is not Status.FINISHED:
             run.result = None
         for successor in run.successors or ():
-            self.post(successor, Post.TURN)
+            self.post(successor, InboxKind.RESOURCE_FREE)
         self.notify("run_ended")
 
     # The last touches.
@@ -381,18 +381,20 @@ class Draft:
             self._route()
             address(run, self.now, self.rules)
             if run.ticket and not self.keeps_ticket:
-                self.post(run.id, Post.VACATE, ticket=run.ticket)
+                self.post(run.id, InboxKind.RELEASE_TICKET, ticket=run.ticket)
                 run.ticket = None
         if self.returns_events or (self.wants_events and run.subscribed):
-            self.post(run.id, Post.SUBSCRIBED)
+            self.post(run.id, InboxKind.SUBSCRIBED)
         if run.parent_id:
             change = position.stuck(run) - position.stuck(before)
             if run.status.ended and not before.status.ended:
                 failure = f"Child {run.child_no} ({run.label or run.flow}, run {run.id}) {run.status}: {run.reason}"
                 failed = None if run.status is Status.FINISHED else failure
-                self.post(run.parent_id, Post.CHILD, id=run.id, no=run.child_no, stuck=change, ended=1, failure=failed)
+                self.post(
+                    run.parent_id, InboxKind.CHILD, id=run.id, no=run.child_no, stuck=change, ended=1, failure=failed
+                )
             elif change:
-                self.post(run.parent_id, Post.CHILD, id=run.id, stuck=change, ended=0, failure=None)
+                self.post(run.parent_id, InboxKind.CHILD, id=run.id, stuck=change, ended=0, failure=None)
         return self.out
 
     def _route(self) -> None:

@@ -9,7 +9,7 @@ from orchestrator.authoring.definition import Definition, StepSpec
 from orchestrator.machine import inputs as on
 from orchestrator.machine import operators, position, rollbacks
 from orchestrator.machine.builder import NEXT, Draft, Rules, address, ending
-from orchestrator_stores.enums import Phase, Post, Status
+from orchestrator_stores.enums import InboxKind, Phase, Status
 from orchestrator_stores.records import RunRow, Transition
 
 _OUTCOMES = {
@@ -169,14 +169,14 @@ def _returned(draft: Draft, happened: on.Returned, work: on.Work | None) -> None
     elif hook == "skip_if":
         draft.forget_entry()
     polled = (
-        result.kind == "stay" and not happened.letter and (run.state, run.step_no) == (before.state, before.step_no)
+        result.kind == "stay" and not happened.message and (run.state, run.step_no) == (before.state, before.step_no)
     )
     if not (polled and (hook == "guard" or (run.tick and run.attempt == 1))):
-        detail = result.reason or result.step or (happened.letter and happened.letter.name)
+        detail = result.reason or result.step or (happened.message and happened.message.name)
         _attempt(draft, _OUTCOMES.get(result.kind, result.kind), hook, detail=detail, output=work and work.output)
     held_back = result.kind in ("reattempt", "pause") or (result.kind == "stay" and hook is not None)
-    if happened.letter and not held_back:
-        _use_letter(draft, happened)
+    if happened.message and not held_back:
+        _use_message(draft, happened)
 
     match result.kind:
         case "done" | "skip":
@@ -210,13 +210,13 @@ def _returned(draft: Draft, happened: on.Returned, work: on.Work | None) -> None
             _spawn(draft, happened)
 
 
-def _use_letter(draft: Draft, happened: on.Returned) -> None:
-    assert happened.letter is not None
-    mail, name = dict(draft.run.mail or {}), happened.letter.name or ""
+def _use_message(draft: Draft, happened: on.Returned) -> None:
+    assert happened.message is not None
+    mail, name = dict(draft.run.mail or {}), happened.message.name or ""
     mail[name] = mail.get(name, 1) - 1
     draft.run.mail = {name: count for name, count in mail.items() if count} or None
-    draft.out.used = happened.letter.id
-    draft.wants_events = happened.letter.kind is Post.EVENT
+    draft.out.used = happened.message.id
+    draft.wants_events = happened.message.kind is InboxKind.EVENT
 
 
 def _spawn(draft: Draft, happened: on.Returned) -> None:
@@ -393,7 +393,7 @@ def _contested(draft: Draft, rivals: list[str]) -> None:
     elif run.nudged:
         draft.ready()
     else:
-        draft.out.letters += [operators.replacement(rival, run.id) for rival in rivals]
+        draft.out.messages += [operators.replacement(rival, run.id) for rival in rivals]
         draft.wait(None, f"Waiting for run {rivals[0]}, which it replaces, to end.")
 
 

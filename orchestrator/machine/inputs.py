@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from orchestrator.authoring.results import StepResult
-from orchestrator_stores.records import Entry, Letter, RunRow
+from orchestrator_stores.records import Entry, InboxMessage, RunRow
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class Work:
 class Returned:
     result: StepResult
     hook: str | None = None
-    letter: Letter | None = None
+    message: InboxMessage | None = None
     children: Sequence[RunRow] = ()
     history: Sequence[Entry] = ()  # of children that go on from those of an earlier run
 
@@ -155,7 +155,7 @@ class RolledBack:
 
 @dataclass(frozen=True, slots=True)
 class Delivered:
-    letters: Sequence[Letter]
+    messages: Sequence[InboxMessage]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""What operators and letters do to a run. None of it needs the flow's code or its state."""
+"""What operators and messages do to a run. None of it needs the flow's code or its state."""
 
 from __future__ import annotations
 
@@ -13,28 +13,28 @@ from orchestrator.errors import InvalidTransition
 from orchestrator.machine import inputs as on
 from orchestrator.machine import position
 from orchestrator.machine.builder import NEXT, Draft, ending
-from orchestrator_stores.enums import Phase, Post, Status
-from orchestrator_stores.records import Letter, RunRow
+from orchestrator_stores.enums import InboxKind, Phase, Status
+from orchestrator_stores.records import InboxMessage, RunRow
 
 _NAMED_CHILDREN = 5
 
 
-def replacement(run_id: str, successor: str) -> Letter:
+def replacement(run_id: str, successor: str) -> InboxMessage:
     """Asks a run to end, and to tell its successor when it has."""
     payload = {"reason": f"Replaced by run {successor}.", "successor": successor}
-    return Letter(run_id, Post.CANCEL, payload=json.dumps(payload))
+    return InboxMessage(run_id, InboxKind.CANCEL, payload=json.dumps(payload))
 
 
-def turns_owed(letters: Sequence[Letter]) -> list[Letter]:
-    """The answers to those letters that ask a run which no longer exists to make way."""
-    asked = [json.loads(letter.payload or "{}") for letter in letters if letter.kind is Post.CANCEL]
-    return [Letter(news["successor"], Post.TURN) for news in asked if "successor" in news]
+def turns_owed(messages: Sequence[InboxMessage]) -> list[InboxMessage]:
+    """The answers to those messages that ask a run which no longer exists to make way."""
+    asked = [json.loads(message.payload or "{}") for message in messages if message.kind is InboxKind.CANCEL]
+    return [InboxMessage(news["successor"], InboxKind.RESOURCE_FREE) for news in asked if "successor" in news]
 
 
 _ACTIONS: dict[str, type[on.Action]] = {"pause": on.Pause, "resume": on.Resume, "skip": on.Skip, "cancel": on.Cancel}
 
 
-def action_letter(run: RunRow, action: on.Action) -> Letter:
+def action_message(run: RunRow, action: on.Action) -> InboxMessage:
     """An action that takes effect once its caller has committed, unless the run has by then left this position."""
     expected: dict[str, Any] = {}
     if isinstance(action, on.Skip):
@@ -42,7 +42,7 @@ def action_letter(run: RunRow, action: on.Action) -> Letter:
     elif isinstance(action, on.Resume) and run.paused_from == "attempt":
         expected = {"fence": run.fence}  # not a later pause, which may be at a step that must never run twice
     payload = json.dumps({"options": asdict(action), "expected": expected})
-    return Letter(run.id, Post.ACTION, type(action).__name__.lower(), payload)
+    return InboxMessage(run.id, InboxKind.ACTION, type(action).__name__.lower(), payload)
 
 
 def _action(draft: Draft, name: str, news: dict[str, Any]) -> None:
@@ -194,23 +194,23 @@ def _cancel(draft: Draft, happened: on.Cancel) -> None:
 
 def _delivered(draft: Draft, happened: on.Delivered) -> None:
     run = draft.run
-    draft.out.received, draft.keeps_ticket = list(happened.letters), True
-    for letter in happened.letters:
-        if letter.kind in (Post.SIGNAL, Post.EVENT):
-            _mail(draft, letter)
+    draft.out.received, draft.keeps_ticket = list(happened.messages), True
+    for message in happened.messages:
+        if message.kind in (InboxKind.SIGNAL, InboxKind.EVENT):
+            _mail(draft, message)
             continue
-        news = json.loads(letter.payload or "{}")
-        if letter.kind is Post.CANCEL:
-            _cancel_letter(draft, news)
-        elif letter.kind is Post.ACTION:
-            _action(draft, letter.name or "", news)
+        news = json.loads(message.payload or "{}")
+        if message.kind is InboxKind.CANCEL:
+            _cancel_message(draft, news)
+        elif message.kind is InboxKind.ACTION:
+            _action(draft, message.name or "", news)
         elif run.status.ended:
             continue
-        elif letter.kind is Post.CHILD:
+        elif message.kind is InboxKind.CHILD:
             _child(draft, news)
-        elif letter.kind is Post.TURN and (run.ticket or run.phase is Phase.SUCCEED):
+        elif message.kind is InboxKind.RESOURCE_FREE and (run.ticket or run.phase is Phase.SUCCEED):
             draft.wake()
-        elif letter.kind is Post.RELEASE and run.held:
+        elif message.kind is InboxKind.START_CHILD and run.held:
             run.held = False
             if run.status is Status.PAUSED:
                 draft.wake()
@@ -221,39 +221,39 @@ def _delivered(draft: Draft, happened: on.Delivered) -> None:
         draft.carry_on()
 
 
-def _mail(draft: Draft, letter: Letter) -> None:
-    run, name = draft.run, letter.name or ""
+def _mail(draft: Draft, message: InboxMessage) -> None:
+    run, name = draft.run, message.name or ""
     # An event is for the visit that subscribed, and that visit may have stopped waiting without being over yet.
-    wanted = position.takes(run, name, letter.visit) and (letter.kind is Post.SIGNAL or run.subscribed)
+    wanted = position.takes(run, name, message.visit) and (message.kind is InboxKind.SIGNAL or run.subscribed)
     draft.record(
-        "signal", "received" if wanted else "unused", detail=name, actor=letter.sender, output=_shown(draft, letter)
+        "signal", "received" if wanted else "unused", detail=name, actor=message.sender, output=_shown(draft, message)
     )
-    draft.returns_events |= letter.kind is Post.EVENT and not wanted
-    if wanted and letter.id is not None:
+    draft.returns_events |= message.kind is InboxKind.EVENT and not wanted
+    if wanted and message.id is not None:
         mail = run.mail or {}
         run.mail = {**mail, name: mail.get(name, 0) + 1}
-        draft.out.kept.append(letter.id)
+        draft.out.kept.append(message.id)
         # Without the code, only a worker can tell whether the step has gained this signal since the wait began.
         maybe = draft.spec is None and run.listening and run.phase is Phase.TICK
         if (maybe or position.signalled(run)) and not run.ticket:
             draft.wake()
 
 
-def _shown(draft: Draft, letter: Letter) -> str | None:
+def _shown(draft: Draft, message: InboxMessage) -> str | None:
     """The payload as the history keeps it: without redacted values."""
     names = {*(draft.run.home or {}).get("redacted", ()), *(draft.plan.redacted if draft.plan else ())}
-    hidden = payloads.hidden_in(letter.payload_info)
-    if letter.payload is None or not (names or hidden):
-        return letter.payload
-    payload = json.loads(letter.payload)
+    hidden = payloads.hidden_in(message.payload_info)
+    if message.payload is None or not (names or hidden):
+        return message.payload
+    payload = json.loads(message.payload)
     texts = redaction.spelt_out({*hidden, *redaction.values_under(names, payload)})
     return json.dumps(redaction.mask(payload, names, texts))
 
 
-def _cancel_letter(draft: Draft, news: dict[str, Any]) -> None:
+def _cancel_message(draft: Draft, news: dict[str, Any]) -> None:
     run, successor, force = draft.run, news.get("successor"), news.get("force", False)
     if successor and run.status.ended:
-        draft.post(successor, Post.TURN)
+        draft.post(successor, InboxKind.RESOURCE_FREE)
     elif successor:
         run.successors = sorted({*(run.successors or ()), successor})
     asked = run.request is not None and run.request["to"] == "end"

@@ -35,7 +35,7 @@ def answered(run: RunRow) -> bool:
 
 
 def signalled(run: RunRow) -> bool:
-    """The body is owed a letter now. That outranks the reminders too."""
+    """The body is owed a message now. That outranks the reminders too."""
     return run.phase is Phase.TICK and answered(run)
 
 

@@ -147,10 +147,10 @@ def _deliver(engine: Engine, report: _Repair) -> None:
     for event_id in [] if report.dry_run else unrouted:
         events.route(engine.database, event_id)
     with engine.database.connect() as connection:
-        letters = Counter([*inbox.all_addressees(connection), *due.subscribers_of_new_events(connection)])
-        runs = [run for run_id in letters if (run := checkpoints.read(connection, run_id))]
+        messages = Counter([*inbox.all_recipients(connection), *due.subscribers_of_new_events(connection)])
+        runs = [run for run_id in messages if (run := checkpoints.read(connection, run_id))]
     for run in runs:
-        why = f"{letters[run.id]} signal(s), event(s) or notice(s) for it were committed and not yet delivered."
+        why = f"{messages[run.id]} signal(s), event(s) or notice(s) for it were committed and not yet delivered."
         report.repaired.add(run, "deliver", why, cause="undelivered")
         if not report.dry_run:
             delivery.deliver(engine, [run.id], in_worker=True, wait=False)

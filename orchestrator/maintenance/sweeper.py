@@ -50,8 +50,8 @@ class Sweeper:
             more = found.timers and self._worker.connected and recovery.send_timers(engine) == recovery.BATCH
         with self._stage("re-send lost messages"):
             self._resender.look(found.overdue)
-        with self._stage("deliver letters"):
-            more |= (found.letters or found.events) and delivery.catch_up(engine, posted) > 100
+        with self._stage("deliver messages"):
+            more |= (found.messages or found.events) and delivery.catch_up(engine, posted) > 100
         with self._stage("explain stalled runs"):
             if settled and self._every("explain", _EXPLAIN_EVERY):
                 stalls.explain_queues(engine)

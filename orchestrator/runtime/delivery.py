@@ -1,4 +1,4 @@
-"""Delivers letters: right after their commit where it can, and from the sweeper where that failed."""
+"""Delivers messages: right after their commit where it can, and from the sweeper where that failed."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from orchestrator.machine.operators import turns_owed
 from orchestrator.runtime.current import outside_steps
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores import limits
-from orchestrator_stores.enums import Post
+from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages import events, inbox, keyed_events
-from orchestrator_stores.records import Letter, RunRow, Transition
+from orchestrator_stores.records import InboxMessage, RunRow, Transition
 from orchestrator_stores.runs import checkpoints
 
 # A caller delivers to this many runs itself. The rest of a large broadcast or cancel is the sweepers' work.
 _AT_ONCE = 200
-_CHORES = (Post.SUBSCRIBED, Post.VACATE)
+_FOLLOW_UPS = (InboxKind.SUBSCRIBED, InboxKind.RELEASE_TICKET)
 
 
 def move(engine: Engine, connection: sa.Connection, run: RunRow, happened: Happening) -> Transition:
@@ -37,12 +37,12 @@ def dispatch(engine: Engine, transition: Transition, *, in_worker: bool = False)
     """All that follows a transition's commit."""
     with outside_steps():
         engine.announce(transition, in_worker=in_worker)
-    if transition.letters:
-        deliver(engine, (letter.run_id for letter in transition.letters), in_worker=in_worker)
+    if transition.messages:
+        deliver(engine, (message.run_id for message in transition.messages), in_worker=in_worker)
 
 
 def deliver(engine: Engine, run_ids: Iterable[str], *, in_worker: bool = False, wait: bool = True) -> None:
-    """Never raises: the letters are committed, and a sweeper will find those that are left."""
+    """Never raises: the messages are committed, and a sweeper will find those that are left."""
     line = dict.fromkeys(run_ids)
     for _ in range(_AT_ONCE):
         if not line:
@@ -70,15 +70,17 @@ def _postpone(engine: Engine, run_id: str) -> bool:
     return True
 
 
-def read_letters(engine: Engine, connection: sa.Connection, run: RunRow) -> tuple[Transition | None, list[Letter]]:
-    """Deliver a batch to a locked run. Returns the transition, if any, and the letters found."""
-    letters = inbox.undelivered(connection, run.id)
-    if asked := [letter.id for letter in letters if letter.kind is Post.SUBSCRIBED]:
+def read_messages(
+    engine: Engine, connection: sa.Connection, run: RunRow
+) -> tuple[Transition | None, list[InboxMessage]]:
+    """Deliver a batch to a locked run. Returns the transition, if any, and the messages found."""
+    messages = inbox.undelivered(connection, run.id)
+    if asked := [message.id for message in messages if message.kind is InboxKind.SUBSCRIBED]:
         inbox.remove(connection, asked)
         if _take_events(engine, connection, run):
-            letters = inbox.undelivered(connection, run.id)
-    news = [letter for letter in letters if letter.kind not in _CHORES]
-    return (move(engine, connection, run, Delivered(news)) if news else None), letters
+            messages = inbox.undelivered(connection, run.id)
+    news = [message for message in messages if message.kind not in _FOLLOW_UPS]
+    return (move(engine, connection, run, Delivered(news)) if news else None), messages
 
 
 def _take_events(engine: Engine, connection: sa.Connection, run: RunRow) -> bool:
@@ -91,31 +93,33 @@ def _take_events(engine: Engine, connection: sa.Connection, run: RunRow) -> bool
 
 
 def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool) -> list[str]:
-    """Returns the runs that now have letters."""
+    """Returns the runs that now have messages."""
     database, transition = engine.database, None
     more: list[str] = []
     database.now()
     with database.transaction() as connection:
         if run := checkpoints.lock(connection, run_id, wait=wait):
-            transition, letters = read_letters(engine, connection, run)
+            transition, messages = read_messages(engine, connection, run)
         elif checkpoints.read(connection, run_id):
             return []
         else:  # pruned
-            letters = inbox.undelivered(connection, run_id)
-            inbox.remove(connection, [letter.id for letter in letters if letter.kind is not Post.VACATE])
-            answers = turns_owed(letters)
+            messages = inbox.undelivered(connection, run_id)
+            inbox.remove(
+                connection, [message.id for message in messages if message.kind is not InboxKind.RELEASE_TICKET]
+            )
+            answers = turns_owed(messages)
             inbox.post(connection, answers, database.estimate())
-            more += [letter.run_id for letter in answers]
-    more += [run_id] if len(letters) == inbox.BATCH else []
+            more += [message.run_id for message in answers]
+    more += [run_id] if len(messages) == inbox.BATCH else []
     if transition:
         with outside_steps():
             engine.announce(transition, in_worker=in_worker)
-        more += [letter.run_id for letter in transition.letters]
-    if vacating := [letter for letter in letters if letter.kind is Post.VACATE]:
-        for chore in vacating:
-            more += limits.vacate(database, run_id, json.loads(chore.payload or "")["ticket"])
+        more += [message.run_id for message in transition.messages]
+    if vacating := [message for message in messages if message.kind is InboxKind.RELEASE_TICKET]:
+        for follow_up in vacating:
+            more += limits.vacate(database, run_id, json.loads(follow_up.payload or "")["ticket"])
         with database.connect() as connection:
-            inbox.remove(connection, [chore.id for chore in vacating])
+            inbox.remove(connection, [follow_up.id for follow_up in vacating])
     return more
 
 
@@ -145,8 +149,8 @@ def broadcast(engine: Engine, event_id: int, *, in_worker: bool = False) -> None
 def catch_up(engine: Engine, before: datetime) -> int:
     """Deliver a batch of what was committed by `before` and left. Returns how many events and runs it found."""
     with engine.database.connect() as connection:
-        unrouted, addressees = events.unrouted(connection, before), inbox.addressees(connection, before)
+        unrouted, recipients = events.unrouted(connection, before), inbox.recipients(connection, before)
     for event_id in unrouted:
         broadcast(engine, event_id, in_worker=True)
-    deliver(engine, addressees, in_worker=True, wait=False)
-    return len(unrouted) + len(addressees)
+    deliver(engine, recipients, in_worker=True, wait=False)
+    return len(unrouted) + len(recipients)

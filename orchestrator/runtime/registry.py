@@ -77,13 +77,13 @@ def lacks(definition: Definition | None, run: RunRow) -> Unknown | None:
     for step in needed:
         if definition.find(step) is None:
             return Unknown(f"A worker's {run.flow} has no step {step!r}; if it was renamed, say so with `was`.")
-    if name := _strange_letter(definition, run):
+    if name := _strange_message(definition, run):
         return Unknown(f"A worker's {run.flow}.{run.step} does not wait for {name!r}, which this run has received.")
     missing = definition.missing and definition.missing(run)
     return Unknown(missing) if missing else None
 
 
-def _strange_letter(definition: Definition, run: RunRow) -> str | None:
+def _strange_message(definition: Definition, run: RunRow) -> str | None:
     """A body that was written for "approved" alone must not be run for "rejected"."""
     spec = definition.find(run.step)
     if not (run.mail and run.awaits and run.phase is Phase.TICK and spec and spec.awaits):

@@ -32,7 +32,7 @@ from orchestrator_stores.columns import digest
 from orchestrator_stores.db.outages import is_outage
 from orchestrator_stores.enums import Phase
 from orchestrator_stores.messages import events, inbox
-from orchestrator_stores.records import Letter, RunRow
+from orchestrator_stores.records import InboxMessage, RunRow
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded, ends_task
 
 _DECIDING = ("done", "goto", "skip", "pause", "finish", "fail", "cancel", "reattempt")
@@ -69,7 +69,7 @@ class Attempt:
         self.secrets = Secrets(run, plan.redacted)
         self.ctx = StepContext(engine, run, plan, transaction, self.secrets)
         self.state: Any = None
-        self.letter: Letter | None = None
+        self.message: InboxMessage | None = None
         self.work: on.Work | None = None
         self.error: BaseException | None = None
         self._admitted = False
@@ -147,7 +147,7 @@ class Attempt:
             return self._hook("after")
         if position.resting(run, now) and not position.signalled(run) and (spec.waits or not run.listening):
             return on.Woke()
-        self._open_letter()
+        self._open_message()
         return self._guard() or self._body()
 
     def _reason_to_cancel(self) -> on.Report | None:
@@ -213,26 +213,26 @@ class Attempt:
         self.ctx._hook, now = what, self.ctx.now
         return moment(timing(self.state, now) if callable(timing) else timing, now, self.ctx._where, StepMisuse)
 
-    def _open_letter(self) -> None:
+    def _open_message(self) -> None:
         if not position.has_mail(self.run):
             return
 
-        def read() -> Letter | None:
+        def read() -> InboxMessage | None:
             with self.engine.database.connect() as connection:
                 return inbox.next_held(connection, self.run.id, list(self.run.awaits or ()))
 
         self.ctx._hook = "signal"
-        letter = self.letter = self.engine.patiently(read)
-        if letter is None:
+        message = self.message = self.engine.patiently(read)
+        if message is None:
             raise StateError("A signal that was delivered is missing from orchestrator_inbox.")
-        adapter = next((wait.adapter for wait in self.spec.waits if wait.name == letter.name), None)
-        payload = payloads.load(adapter, letter.payload, letter.payload_info, self.secrets)
-        self.ctx.signal = Received(letter.name or "", payload)
+        adapter = next((wait.adapter for wait in self.spec.waits if wait.name == message.name), None)
+        payload = payloads.load(adapter, message.payload, message.payload_info, self.secrets)
+        self.ctx.signal = Received(message.name or "", payload)
 
     def _guard(self) -> on.Report | None:
         guard = self.spec.hooks.get("guard")
         result = self._call("guard", guard.code) if guard else None
-        return on.Returned(result, "guard", self.letter) if result else None
+        return on.Returned(result, "guard", self.message) if result else None
 
     def _body(self) -> on.Report:
         spec, result = self.spec, None
@@ -246,10 +246,10 @@ class Attempt:
             raise StepMisuse(f"{self.ctx._where} is a branch, so it must return a result such as ctx.finish().")
         result = result or StepResult("done")
         if result.kind != "spawn":
-            return on.Returned(result, None, self.letter)
+            return on.Returned(result, None, self.message)
         spawn = Spawn(self.engine, self.run, self.ctx.now, result.limit)
         spawn.add_new(result.children)
-        return on.Returned(result, None, self.letter, spawn.children, spawn.history)
+        return on.Returned(result, None, self.message, spawn.children, spawn.history)
 
     def _admit(self, limit: Limit) -> on.Report | None:
         self.ctx._hook = "limit"

@@ -43,16 +43,16 @@ class Phase(StrEnum):
     UNDO = "undo"  # one compensation
 
 
-class Post(StrEnum):
-    """What a letter is about."""
+class InboxKind(StrEnum):
+    """What a message is about."""
 
     SIGNAL = "signal"
     EVENT = "event"
     CHILD = "child"  # a child ended, got stuck or came unstuck
-    RELEASE = "release"  # a held child may begin
+    START_CHILD = "release"  # a held child may begin
     CANCEL = "cancel"
     ACTION = "action"  # an operator's, from a caller's transaction
-    TURN = "turn"  # a limit's slot, or the hero or key, is free
-    # The last two are chores that must follow a commit, written with it so that a crash cannot skip them.
+    RESOURCE_FREE = "turn"  # a limit's slot, or the hero or key, is free
+    # The last two are follow-ups that must follow a commit, written with it so that a crash cannot skip them.
     SUBSCRIBED = "subscribed"  # take the keyed events that the run is owed, and give back those that it left unused
-    VACATE = "vacate"
+    RELEASE_TICKET = "vacate"

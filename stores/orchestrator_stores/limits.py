@@ -17,9 +17,9 @@ import sqlalchemy as sa
 from orchestrator_stores.columns import ServerTime
 from orchestrator_stores.db.database import Database, insert_unless_duplicate
 from orchestrator_stores.db.schema import limits, runs, tickets
-from orchestrator_stores.enums import Post
+from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages import inbox
-from orchestrator_stores.records import Letter, RunRow
+from orchestrator_stores.records import InboxMessage, RunRow
 
 _SPENT = tickets.c.state.in_(["started", "left"])
 _BATCH = 500
@@ -143,7 +143,7 @@ def _grant(connection: sa.Connection, bucket: Bucket, now: datetime, asking: str
         connection.execute(tickets.update().where(tickets.c.id == waiter.id).values(state="granted", free_at=at))
         if waiter.run_id != asking:
             woken.append(waiter.run_id)
-    inbox.post(connection, [Letter(run_id, Post.TURN) for run_id in woken], now)
+    inbox.post(connection, [InboxMessage(run_id, InboxKind.RESOURCE_FREE) for run_id in woken], now)
     connection.execute(tickets.delete().where(here, _over(now)))
     return woken
 

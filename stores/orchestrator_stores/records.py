@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from orchestrator_stores.enums import Phase, Post, Status
+from orchestrator_stores.enums import InboxKind, Phase, Status
 
 NO_MAP = "{}"  # the `schema_map` of a run that was started without one
 
@@ -81,9 +81,9 @@ class RunRow:
     reminded: int = 0
     waived: bool = False  # an operator has skipped the reminder that is due
     awaits: dict[str, bool] | None = None  # the names that this visit waits for, and whether each is a mailbox
-    listening: bool = False  # the body runs only for a letter
+    listening: bool = False  # the body runs only for a message
     subscribed: bool = False
-    mail: dict[str, int] | None = None  # letters delivered and not yet used, by name
+    mail: dict[str, int] | None = None  # messages delivered and not yet used, by name
     spent: list[str] | None = None  # signal names that an ended visit waited for
     nudged: bool = False  # its turn came while it was running
     request: dict[str, Any] | None = None  # a pause or cancel that waits for the running attempt
@@ -142,11 +142,11 @@ class Entry:
 
 
 @dataclass(slots=True)
-class Letter:
+class InboxMessage:
     """News for a run, written without locking it."""
 
     run_id: str
-    kind: Post
+    kind: InboxKind
     name: str | None = None
     payload: str | None = None
     visit: int | None = None
@@ -163,22 +163,22 @@ class Transition:
     before: RunRow
     run: RunRow
     history: list[Entry] = field(default_factory=list)
-    letters: list[Letter] = field(default_factory=list)
+    messages: list[InboxMessage] = field(default_factory=list)
     children: list[RunRow] = field(default_factory=list)
     release: range | None = None  # numbers of the held children that may begin
-    cancel_children: str | None = None  # the payload of a letter to each live child
+    cancel_children: str | None = None  # the payload of a message to each live child
     subscribe: dict[str, list[str]] = field(default_factory=dict)  # the topics that replace those of each event
     unsubscribe: bool = False
-    received: list[Letter] = field(default_factory=list)  # new letters that this transition read
+    received: list[InboxMessage] = field(default_factory=list)  # new messages that this transition read
     kept: list[int] = field(default_factory=list)  # those of them to hold for a step
     used: int | None = None
-    discard: list[str] = field(default_factory=list)  # names whose held letters go unused
+    discard: list[str] = field(default_factory=list)  # names whose held messages go unused
     notices: list[tuple[str, str]] = field(default_factory=list)  # for listeners: what happened, at which step
 
     @property
     def touches_only_the_run(self) -> bool:
         return not (
-            self.letters
+            self.messages
             or self.children
             or self.release
             or self.cancel_children

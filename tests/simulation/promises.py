@@ -5,7 +5,7 @@ from tests.simulation.tables import parsed
 
 
 def check_rest(world):
-    """No process runs and no letter is on its way, so each run that waits must have something to wait for."""
+    """No process runs and no message is on its way, so each run that waits must have something to wait for."""
     audit = world.audit
     live = [row for row in audit.rows.values() if row.status not in ENDED]
     for row in live:
@@ -55,7 +55,7 @@ def check_end(world):
             _check_compensations(audit, row, story)
     _check_signals(audit, query("SELECT payload, state FROM orchestrator_inbox WHERE kind = 'signal'"))
     leftovers = {
-        "letters": "orchestrator_inbox WHERE state IN ('new', 'pending', 'held')",
+        "messages": "orchestrator_inbox WHERE state IN ('new', 'pending', 'held')",
         "subscriptions": "orchestrator_subscriptions",
         "tickets": "orchestrator_tickets WHERE state <> 'left'",
         "keys": "orchestrator_runs WHERE unique_key IS NOT NULL OR wanted_key IS NOT NULL",
@@ -106,9 +106,9 @@ def _check_compensations(audit, row, story):
         audit.expect(undone == [step for step in due if step in undone], "compensation", row, "undid", undone, due)
 
 
-def _check_signals(audit, letters):
-    states = {parsed(payload): state for payload, state in letters}
-    audit.expect(len(states) == len(letters), "signals", "A signal is stored twice")
+def _check_signals(audit, messages):
+    states = {parsed(payload): state for payload, state in messages}
+    audit.expect(len(states) == len(messages), "signals", "A signal is stored twice")
     for mail in audit.mail.values():
         if mail.name in ("go", "box"):
             audit.expect(not mail.accepted_at or mail.number in states, "signals", mail, "is lost")

@@ -86,7 +86,7 @@ class Tables:
         return sorted(number for (number,) in self.query("SELECT call_no FROM ledger"))
 
     def post_due(self):
-        """When a sweeper should next deliver a letter or route an event, if any is left."""
+        """When a sweeper should next deliver a message or route an event, if any is left."""
         times = self.query(
             "SELECT pending_since FROM orchestrator_inbox WHERE state IN ('new', 'pending') "
             "UNION ALL SELECT created_at FROM orchestrator_events WHERE state = 'new'"

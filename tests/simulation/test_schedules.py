@@ -63,7 +63,7 @@ def test_a_schedule_replays_the_same_whatever_was_played_before(world):
 
 
 def test_the_command_prints_how_to_replay_a_violation(monkeypatch):
-    monkeypatch.setattr(operators, "_mail", lambda draft, letter: None)
+    monkeypatch.setattr(operators, "_mail", lambda draft, message: None)
     result = CliRunner().invoke(main, ["--schedules", "10", "--seed", "4"])
     assert result.exit_code == 1
     assert "10 schedules of seed 4 on sqlite" in result.output

@@ -13,9 +13,9 @@ from orchestrator.validation import new_run_id
 from orchestrator_stores import workers
 from orchestrator_stores.db.database import Database
 from orchestrator_stores.db.schema import runs
-from orchestrator_stores.enums import Post, Status
+from orchestrator_stores.enums import InboxKind, Status
 from orchestrator_stores.messages import inbox
-from orchestrator_stores.records import Entry, Letter, RunRow, Transition
+from orchestrator_stores.records import Entry, InboxMessage, RunRow, Transition
 from orchestrator_stores.runs import checkpoints, due, queries
 
 
@@ -92,7 +92,7 @@ def test_one_of_many_commits_wins_with_its_history(database, with_letter):
 
     def commit(number):
         transition = step_from(run, state=str(number))
-        transition.letters += [Letter(run.id, Post.TURN)] * with_letter
+        transition.letters += [InboxMessage(run.id, InboxKind.RESOURCE_FREE)] * with_letter
         return checkpoints.commit(database, transition)
 
     won = at_once(6, commit)
@@ -129,7 +129,9 @@ def test_one_of_many_letters_with_a_dedupe_is_kept(database):
 
     def post(_):
         with database.transaction() as connection:
-            return inbox.post_once(connection, Letter(run.id, Post.SIGNAL, "go", "null", None, "d"), run.created_at)
+            return inbox.post_once(
+                connection, InboxMessage(run.id, InboxKind.SIGNAL, "go", "null", None, "d"), run.created_at
+            )
 
     assert sum(map(bool, at_once(4, post))) == 1
 

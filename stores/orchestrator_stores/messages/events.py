@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from orchestrator_stores.columns import Instant, ServerTime, digest
 from orchestrator_stores.db.database import Database, insert_unless_duplicate
 from orchestrator_stores.db.schema import events, inbox, runs, subscriptions
-from orchestrator_stores.enums import LIVE, Phase, Post, Status
+from orchestrator_stores.enums import LIVE, InboxKind, Phase, Status
 from orchestrator_stores.messages.inbox import NEW_STATES
 from orchestrator_stores.records import NO_MAP
 
@@ -56,7 +56,7 @@ _UNROUTED_FOR_RUN = (
 )
 
 
-def _write_to_subscribers(source: sa.FromClause, kind: Post, **columns: sa.ColumnElement[Any]) -> sa.Insert:
+def _write_to_subscribers(source: sa.FromClause, kind: InboxKind, **columns: sa.ColumnElement[Any]) -> sa.Insert:
     values = {
         "run_id": subscriptions.c.run_id,
         "kind": sa.literal(kind.value),
@@ -68,10 +68,10 @@ def _write_to_subscribers(source: sa.FromClause, kind: Post, **columns: sa.Colum
     return inbox.insert().from_select(list(values), sa.select(*values.values()).select_from(source).where(_CHOSEN))
 
 
-_NOTIFY = _write_to_subscribers(subscriptions, Post.SUBSCRIBED)
+_NOTIFY = _write_to_subscribers(subscriptions, InboxKind.SUBSCRIBED)
 _COPY = _write_to_subscribers(
     subscriptions.join(events, _THIS),
-    Post.EVENT,
+    InboxKind.EVENT,
     visit=subscriptions.c.visit,
     name=events.c.name,
     payload=events.c.payload,

@@ -1,4 +1,4 @@
-"""Letters: written by anyone without locking the run, then delivered under its lock."""
+"""Messages: written by anyone without locking the run, then delivered under its lock."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import sqlalchemy as sa
 
 from orchestrator_stores.db.database import insert_unless_duplicate
 from orchestrator_stores.db.schema import inbox
-from orchestrator_stores.enums import Post
-from orchestrator_stores.records import Letter, Transition
+from orchestrator_stores.enums import InboxKind
+from orchestrator_stores.records import InboxMessage, Transition
 
 BATCH = 500
 _SHOWN_PAYLOAD = 4000  # characters, up to which the history keeps a copy
-FOR_STEPS = (Post.SIGNAL, Post.EVENT)
+FOR_STEPS = (InboxKind.SIGNAL, InboxKind.EVENT)
 # 0.1.0 reads only the state "new". It cannot read an action, and would drop a notice without taking the events.
-NEW_STATES = {Post.SUBSCRIBED: "pending", Post.ACTION: "pending"}
+NEW_STATES = {InboxKind.SUBSCRIBED: "pending", InboxKind.ACTION: "pending"}
 UNDELIVERED = inbox.c.state.in_([sa.literal("new"), sa.literal("pending")])
 _FIELDS = ("run_id", "kind", "name", "payload", "visit", "dedupe", "sender", "payload_info", "id")
 
@@ -41,32 +41,32 @@ _MARK = inbox.update().where(_AMONG).values(pending_since=sa.null())
 _DISCARD = inbox.update().where(_HELD).values(state="unused")
 
 
-def _values(letter: Letter, now: datetime) -> dict[str, Any]:
-    values = {name: getattr(letter, name) for name in _FIELDS if name != "id"}
-    state = NEW_STATES.get(letter.kind, "new")
-    return {**values, "kind": letter.kind.value, "state": state, "created_at": now, "pending_since": now}
+def _values(message: InboxMessage, now: datetime) -> dict[str, Any]:
+    values = {name: getattr(message, name) for name in _FIELDS if name != "id"}
+    state = NEW_STATES.get(message.kind, "new")
+    return {**values, "kind": message.kind.value, "state": state, "created_at": now, "pending_since": now}
 
 
-def _read(rows: Iterable[Any]) -> list[Letter]:
-    return [Letter(run_id, Post(kind), *rest) for run_id, kind, *rest in rows]
+def _read(rows: Iterable[Any]) -> list[InboxMessage]:
+    return [InboxMessage(run_id, InboxKind(kind), *rest) for run_id, kind, *rest in rows]
 
 
-def post(connection: sa.Connection, letters: Sequence[Letter], now: datetime) -> None:
-    if letters:
-        connection.execute(_INSERT, [_values(letter, now) for letter in letters])
+def post(connection: sa.Connection, messages: Sequence[InboxMessage], now: datetime) -> None:
+    if messages:
+        connection.execute(_INSERT, [_values(message, now) for message in messages])
 
 
-def post_once(connection: sa.Connection, letter: Letter, now: datetime) -> bool:
-    """False when a letter with the same `dedupe` exists."""
-    return insert_unless_duplicate(connection, inbox, _values(letter, now)) is not None
+def post_once(connection: sa.Connection, message: InboxMessage, now: datetime) -> bool:
+    """False when a message with the same `dedupe` exists."""
+    return insert_unless_duplicate(connection, inbox, _values(message, now)) is not None
 
 
 def post_to_each(
-    connection: sa.Connection, run_ids: sa.Select[Any], kind: Post, payload: str | None, now: datetime
-) -> list[Letter]:
-    letters = [Letter(run_id, kind, payload=payload) for run_id in connection.execute(run_ids).scalars()]
-    post(connection, letters, now)
-    return letters
+    connection: sa.Connection, run_ids: sa.Select[Any], kind: InboxKind, payload: str | None, now: datetime
+) -> list[InboxMessage]:
+    messages = [InboxMessage(run_id, kind, payload=payload) for run_id in connection.execute(run_ids).scalars()]
+    post(connection, messages, now)
+    return messages
 
 
 def has_seen(connection: sa.Connection, dedupe: str) -> bool:
@@ -75,17 +75,17 @@ def has_seen(connection: sa.Connection, dedupe: str) -> bool:
 
 def count_signals(connection: sa.Connection, run_id: str) -> int:
     """How many signals a run has been sent, used or not."""
-    sent = sa.select(sa.func.count()).where(inbox.c.run_id == run_id, inbox.c.kind == Post.SIGNAL.value)
+    sent = sa.select(sa.func.count()).where(inbox.c.run_id == run_id, inbox.c.kind == InboxKind.SIGNAL.value)
     return connection.execute(sent).scalar_one()
 
 
-def undelivered(connection: sa.Connection, run_id: str) -> list[Letter]:
-    """A run's oldest new letters, without the large payloads of signals and events."""
+def undelivered(connection: sa.Connection, run_id: str) -> list[InboxMessage]:
+    """A run's oldest new messages, without the large payloads of signals and events."""
     return _read(connection.execute(_UNDELIVERED, {"run": run_id}))
 
 
-def next_held(connection: sa.Connection, run_id: str, names: Collection[str]) -> Letter | None:
-    """The letter for the step's next tick: the first delivered, so that a retry sees the same one."""
+def next_held(connection: sa.Connection, run_id: str, names: Collection[str]) -> InboxMessage | None:
+    """The message for the step's next tick: the first delivered, so that a retry sees the same one."""
     return next(iter(_read(connection.execute(_NEXT_HELD, {"run": run_id, "names": list(names)}))), None)
 
 
@@ -95,10 +95,10 @@ def remove(connection: sa.Connection, ids: Collection[int | None]) -> None:
 
 
 def settle(connection: sa.Connection, transition: Transition) -> None:
-    """Mark the letters that a transition held, used or left unused."""
+    """Mark the messages that a transition held, used or left unused."""
     run = transition.run
-    for_steps = {letter.id for letter in transition.received if letter.kind in FOR_STEPS}
-    remove(connection, {letter.id for letter in transition.received} - for_steps)
+    for_steps = {message.id for message in transition.received if message.kind in FOR_STEPS}
+    remove(connection, {message.id for message in transition.received} - for_steps)
     if transition.kept:
         connection.execute(_MARK, {"ids": transition.kept, "state": "held", "delivery": run.revision})
     if refused := for_steps.difference(transition.kept):
@@ -109,17 +109,17 @@ def settle(connection: sa.Connection, transition: Transition) -> None:
         connection.execute(_DISCARD, {"run": run.id, "names": transition.discard})
 
 
-def addressees(connection: sa.Connection, before: datetime) -> list[str]:
-    """Runs with letters that their senders did not get to deliver."""
+def recipients(connection: sa.Connection, before: datetime) -> list[str]:
+    """Runs with messages that their senders did not get to deliver."""
     query = sa.select(inbox.c.run_id).where(inbox.c.pending_since <= before).order_by(inbox.c.pending_since)
     return list(dict.fromkeys(connection.execute(query.limit(BATCH)).scalars()))
 
 
-def all_addressees(connection: sa.Connection) -> Sequence[str]:
-    """A run's id for each undelivered letter."""
+def all_recipients(connection: sa.Connection) -> Sequence[str]:
+    """A run's id for each undelivered message."""
     return connection.execute(sa.select(inbox.c.run_id).where(inbox.c.pending_since.is_not(None))).scalars().all()
 
 
 def postpone(connection: sa.Connection, run_id: str, until: datetime) -> None:
-    """Move a run's letters to the back of the line, so that one bad run holds up no other."""
+    """Move a run's messages to the back of the line, so that one bad run holds up no other."""
     connection.execute(inbox.update().where(inbox.c.run_id == run_id, UNDELIVERED).values(pending_since=until))

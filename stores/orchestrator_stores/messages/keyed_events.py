@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from orchestrator_stores.columns import Instant
 from orchestrator_stores.db.schema import events, inbox, subscriptions
-from orchestrator_stores.enums import Post
+from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages.events import ADDRESSED, route_within
 from orchestrator_stores.records import RunRow
 
@@ -29,7 +29,7 @@ _TAKERS = sa.func.coalesce(events.c.takers, 0)
 _UNUSED = sa.select(inbox.c.id, inbox.c.event_id, inbox.c.dedupe).where(
     inbox.c.run_id == _RUN,
     inbox.c.state == "unused",
-    inbox.c.kind == Post.EVENT.value,
+    inbox.c.kind == InboxKind.EVENT.value,
     sa.or_(inbox.c.event_id.is_not(None), inbox.c.dedupe.is_not(None)),
 )
 # The id tells a run that existed from one begun in the same instant, and the time from one begun on a slow clock.
@@ -58,7 +58,7 @@ _NOW = sa.bindparam("now", type_=Instant)
 _COPY_COLUMNS: dict[str, sa.ColumnElement[Any]] = {
     "run_id": sa.bindparam("run", type_=inbox.c.run_id.type).label("run_id"),
     "visit": sa.bindparam("run_visit", type_=sa.BigInteger).label("visit"),
-    "kind": sa.literal(Post.EVENT.value),
+    "kind": sa.literal(InboxKind.EVENT.value),
     "name": events.c.name,
     "payload": events.c.payload,
     "payload_info": events.c.payload_info,

@@ -13,8 +13,8 @@ from orchestrator_stores.columns import Instant, ServerTime
 from orchestrator_stores.db.database import Database, insert_unless_duplicate
 from orchestrator_stores.db.direct import first_row
 from orchestrator_stores.db.schema import history, runs, subscriptions
-from orchestrator_stores.enums import Post
-from orchestrator_stores.messages import inbox as letters
+from orchestrator_stores.enums import InboxKind
+from orchestrator_stores.messages import inbox
 from orchestrator_stores.messages.events import tenant_of
 from orchestrator_stores.records import Entry, RunRow, Transition
 from orchestrator_stores.runs.rows import WITH_STATE, WITHOUT_STATE, changed_values, entry_values, read_run, run_values
@@ -183,8 +183,8 @@ def write(connection: sa.Connection, transition: Transition) -> bool:
         common = {"run_id": run.id, "visit": run.visit, "tenant": tenant_of(run.schema_map)}
         pairs = [(name, topic) for name, topics in transition.subscribe.items() for topic in topics]
         connection.execute(_SUBSCRIBE, [{**common, "name": name, "topic": topic} for name, topic in pairs])
-    letters.settle(connection, transition)
-    letters.post(connection, transition.letters, now)
+    inbox.settle(connection, transition)
+    inbox.post(connection, transition.messages, now)
     if transition.release or transition.cancel_children:
         _write_to_children(connection, transition, now)
     return True
@@ -197,10 +197,10 @@ def _write_to_children(connection: sa.Connection, transition: Transition, now: d
         children = children.where(runs.c.parent_visit == run.brood["visit"])
     if transition.release:
         numbered = children.where(runs.c.child_no.between(transition.release[0], transition.release[-1]))
-        transition.letters += letters.post_to_each(connection, numbered, Post.RELEASE, None, now)
+        transition.messages += inbox.post_to_each(connection, numbered, InboxKind.START_CHILD, None, now)
     if transition.cancel_children:
         live = children.where(runs.c.ended_at.is_(None))
-        transition.letters += letters.post_to_each(connection, live, Post.CANCEL, transition.cancel_children, now)
+        transition.messages += inbox.post_to_each(connection, live, InboxKind.CANCEL, transition.cancel_children, now)
 
 
 def record(connection: sa.Connection, entries: Sequence[Entry]) -> None:

@@ -27,7 +27,7 @@ class Survey:
     timers: bool
     overdue: bool
     running: bool
-    letters: bool
+    messages: bool
     events: bool
 
 
@@ -51,14 +51,14 @@ def survey(
         *sent,
     )
     with database.connect() as connection:
-        time, timer, running, letter, event, *resends = connection.execute(query).one()
+        time, timer, running, message, event, *resends = connection.execute(query).one()
     if time:
         database.set_time(time)
     return Survey(
         timers=bool(timer and timer <= horizon),
         overdue=any(at and at <= now for at in resends),
         running=bool(running),
-        letters=bool(letter and letter <= posted),
+        messages=bool(message and message <= posted),
         events=bool(event and event <= posted),
     )
 

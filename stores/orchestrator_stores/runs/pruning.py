@@ -57,7 +57,7 @@ def count(database: Database, before: datetime) -> int:
 
 
 def prune(database: Database, before: datetime, at_most: int | None = None) -> int:
-    """Delete runs that ended by `before`, with their history and letters, and return how many."""
+    """Delete runs that ended by `before`, with their history and messages, and return how many."""
     deleted = 0
     for found in _prunable(database, before):
         with database.transaction() as connection:
