@@ -90,7 +90,7 @@ class Orchestrator:
 
     def _modules(self) -> list[str]:
         """What a new process must import to have this object with all its flows: the modules that name any of them."""
-        flows = (plan.source for plan in self.engine.registry.flows.values())
+        flows = (definition.source for definition in self.engine.registry.flows.values())
         wanted = set(map(id, (self, self.app, *flows)))
         loaded = [(name, module) for name, module in sys.modules.copy().items() if type(module) is ModuleType]
         return [

@@ -132,7 +132,7 @@ class Definition:
 
 
 @dataclass(frozen=True)
-class Seed:
+class NewRun:
     """A run about to be made: its definition and its state as JSON text. `start` and `spawn` take one for a flow."""
 
     definition: Definition

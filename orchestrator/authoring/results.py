@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from orchestrator.authoring.definition import Seed
+from orchestrator.authoring.definition import NewRun
 from orchestrator_stores.enums import Status
 
 Kind = Literal[
@@ -37,7 +37,7 @@ class StepResult:
     step: str | None = None
     reason: str | None = None
     value: str | None = None  # as JSON text
-    children: tuple[Seed, ...] = ()
+    children: tuple[NewRun, ...] = ()
     limit: int | None = None
     on_error: str = "fail"
 

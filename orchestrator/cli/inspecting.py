@@ -74,8 +74,11 @@ def _group(name: str, value: str | None) -> object:
 
 
 def remark_on_no_match(flows: Orchestrator, filters: Filters) -> None:
-    plans = flows.engine.registry.flows
-    known = {"flow": list(plans), "step": [step for plan in plans.values() for step in plan.steps]}
+    definitions = flows.engine.registry.flows
+    known = {
+        "flow": list(definitions),
+        "step": [step for definition in definitions.values() for step in definition.steps],
+    }
     hints = (nearest(name, names) for kind, names in known.items() if (name := filters.get(kind)) and name not in names)
     remark(f"No run matches.{''.join(hints)}" if filters else "There are no runs.")
 

@@ -85,8 +85,8 @@ def run(
         if earlier := flows.count(status=_GOING)[0]["count"]:
             remark(f"This database has {counted(earlier, 'unfinished run')}, which will go on too.")
         run_id = start(flows).id
-        plan = flows.engine.registry.find(reading.load(flows.engine, run_id, state=False))
-        narrator.follow(run_id, plan.steps if plan else ())
+        definition = flows.engine.registry.find(reading.load(flows.engine, run_id, state=False))
+        narrator.follow(run_id, definition.steps if definition else ())
         if database and not quiet:
             remark(f"Run {run_id} is kept in {flows.engine.database}")
         with flows.worker(concurrency):
@@ -141,12 +141,12 @@ def _start_pipeline(flows: Orchestrator, path: Path, given: Values) -> Run:
 def _start_flow(flows: Orchestrator, module: ModuleType, name: str, given: Values) -> Run:
     found = {key: value for key, value in vars(module).items() if _is_flow(value)}
     chosen = _choose(module, found, name)
-    plans = flows.engine.registry.flows
-    if not any(plan.source is chosen for plan in plans.values()):
+    definitions = flows.engine.registry.flows
+    if not any(definition.source is chosen for definition in definitions.values()):
         flows.register(chosen)
     for cls in found.values():  # they may be its children
         try:
-            if cls.__flow_options__["name"] not in plans:
+            if cls.__flow_options__["name"] not in definitions:
                 flows.register(cls)
         except DefinitionError as error:
             if not cls.__subclasses__():  # a base class need not be whole
@@ -208,14 +208,14 @@ def _answer(flows: Orchestrator, run: Run, answers: _Answers) -> bool:
     if answer is None:
         return False
     row = reading.load(flows.engine, run.id)
-    plan = flows.engine.registry.find(row)
-    if plan is None or row.visit != run.visit:
+    definition = flows.engine.registry.find(row)
+    if definition is None or row.visit != run.visit:
         return False
     name, given = answer
-    wait = next(wait for wait in plan.steps[run.step].waits if wait.name == name)
+    wait = next(wait for wait in definition.steps[run.step].waits if wait.name == name)
     payload = given.as_payload(wait.adapter)
     if isinstance(wait, Event):
-        flows.publish(name, payload, key=wait.key and wait.key(plan.codec.load(row.state or "", row.version)))
+        flows.publish(name, payload, key=wait.key and wait.key(definition.codec.load(row.state or "", row.version)))
     else:
         try:
             flows.signal(run.id, name, payload, visit=run.visit)

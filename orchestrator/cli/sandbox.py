@@ -42,10 +42,10 @@ def sandbox(originals: Sequence[Orchestrator], database: str | None) -> Iterator
 
 def _adopt(flows: Orchestrator, original: Orchestrator) -> None:
     engine = flows.engine
-    for plan in original.engine.registry.flows.values():
+    for definition in original.engine.registry.flows.values():
         # Such a step commits in Django's database, where this run's checkpoint is not.
-        if not any(spec.atomic for spec in plan.steps.values()):
-            engine.registry.add(plan)
+        if not any(spec.atomic for spec in definition.steps.values()):
+            engine.registry.add(definition)
     engine.observers += [observer for observer in original.engine.observers if isinstance(observer, Listening)]
     for name, task in original.app.tasks.items():
         flows.app.tasks.setdefault(name, task)

@@ -129,8 +129,8 @@ def signal(
       orchestrator -A shop signal ID approval ok=true note='Looks fine'
       orchestrator -A shop signal ID approval @verdict.json --dedupe ticket-7
     """
-    given, plan = Values(values), flows.engine.registry.find(reading.load(flows.engine, run_id, state=False))
-    awaited = plan.signals.get(name) if plan else None
+    given, definition = Values(values), flows.engine.registry.find(reading.load(flows.engine, run_id, state=False))
+    awaited = definition.signals.get(name) if definition else None
     payload = given.as_payload(awaited.adapter if awaited else None)
     sent = flows.signal(run_id, name, payload, dedupe=dedupe, visit=visit, by=_operator())
     _report(sent, f"Sent {name!r} to run {run_id}.", as_json)
@@ -153,7 +153,10 @@ def publish(
       orchestrator -A shop publish payment.settled amount=1990 --key ch_42
     """
     waits = (
-        wait for plan in flows.engine.registry.flows.values() for spec in plan.steps.values() for wait in spec.waits
+        wait
+        for definition in flows.engine.registry.flows.values()
+        for spec in definition.steps.values()
+        for wait in spec.waits
     )
     events = {wait.name: wait for wait in waits if isinstance(wait, Event)}
     payload = Values(values).as_payload(events[name].adapter if name in events else None)

@@ -109,14 +109,14 @@ def available(engine: Engine, run: RunRow) -> list[str]:
     """The names of the actions that the state machine would accept for this run, be it only by force or at a step."""
     if run.status.ended:
         return ["restart"]
-    now, plan = engine.database.estimate(), engine.registry.plan(run)
+    now, definition = engine.database.estimate(), engine.registry.find_exact(run)
     trials: dict[str, Pause | Resume | Skip] = {"resume": Resume(), "pause": Pause(), "skip": Skip()}
     if run.request:  # a second request to pause would change nothing
         del trials["pause"]
     accepted = []
     for name, action in trials.items():
         try:
-            decide(run, action, now, engine.rules, plan)
+            decide(run, action, now, engine.rules, definition)
         except InvalidTransition:
             continue
         accepted.append(name)
@@ -202,7 +202,7 @@ def _apply(engine: Engine, action: Action, target: RunTarget, session: Any) -> R
             action = replace(action, reason=redaction.scrub(action.reason, Secrets(with_state).texts()))
         target.check(unit.connection, run)
         if defers:
-            decide(run, action, now, engine.rules, engine.registry.plan(run))  # to refuse now what makes no sense
+            decide(run, action, now, engine.rules, engine.registry.find_exact(run))  # to refuse now what makes no sense
             inbox.post(unit.connection, [action_message(run, action)], now)
             unit.after_commit(lambda: delivery.deliver(engine, [run_id]))
             return run
@@ -222,10 +222,10 @@ def _dispatch(engine: Engine, transition: Transition, joined: bool) -> None:
 
 def _step_named(engine: Engine, run: RunRow, step: str) -> str:
     """The present name of a step that the run may go to."""
-    plan = engine.registry.find(run) or engine.registry.named(run.flow)
-    spec = plan.find(step)
-    if spec is None or spec.name == plan.finalizer:
-        raise InvalidTransition(f"{run.flow} has no step {step!r}.{nearest(step, plan.targets)}")
+    definition = engine.registry.find(run) or engine.registry.named(run.flow)
+    spec = definition.find(step)
+    if spec is None or spec.name == definition.finalizer:
+        raise InvalidTransition(f"{run.flow} has no step {step!r}.{nearest(step, definition.targets)}")
     return spec.name
 
 

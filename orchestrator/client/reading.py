@@ -74,7 +74,7 @@ def as_left(engine: Engine, unit: Writing, run_id: str) -> RunRow | None:
     own = [message for message in inbox.undelivered(unit.connection, run_id) if message.kind is InboxKind.ACTION]
     if not own:
         return run
-    return decide(run, Delivered(own), engine.database.estimate(), engine.rules, engine.registry.plan(run)).run
+    return decide(run, Delivered(own), engine.database.estimate(), engine.rules, engine.registry.find_exact(run)).run
 
 
 def get(engine: Engine, run_id: Any, session: Any = None) -> Run:

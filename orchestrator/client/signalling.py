@@ -72,8 +72,8 @@ def _relayed_to(engine: Engine, run_id: str, name: str, visit: int | None) -> st
     """The child that takes this signal in the run's place, as a pipeline's branch does."""
     with engine.database.connect() as connection:
         run = checkpoints.read(connection, run_id)
-    plan = run and engine.registry.find(run)
-    if not (run and plan and plan.relay and (child := plan.relay(run, name))):
+    definition = run and engine.registry.find(run)
+    if not (run and definition and definition.relay and (child := definition.relay(run, name))):
         return None
     _check_visit(run, visit)
     return child
@@ -128,15 +128,17 @@ def _already_answered(run: RunRow) -> StaleSignal:
 
 
 def _awaited(engine: Engine, run: RunRow, name: str) -> Signal:
-    plan = engine.registry.find(run) or engine.registry.named(run.flow)
-    if name not in plan.signals:
-        is_event = any(wait.name == name for spec in plan.steps.values() for wait in spec.waits)
-        known = ", ".join(map(repr, plan.signals)) or "no signal"
+    definition = engine.registry.find(run) or engine.registry.named(run.flow)
+    if name not in definition.signals:
+        is_event = any(wait.name == name for spec in definition.steps.values() for wait in spec.waits)
+        known = ", ".join(map(repr, definition.signals)) or "no signal"
         hint = (
-            " That is an Event: use publish." if is_event else nearest(name, plan.signals) or f" It waits for {known}."
+            " That is an Event: use publish."
+            if is_event
+            else nearest(name, definition.signals) or f" It waits for {known}."
         )
         raise UnknownSignal(f"{run.flow} never waits for a signal {name!r}.{hint}")
-    return plan.signals[name]
+    return definition.signals[name]
 
 
 def _check_visit(run: RunRow, asked: int | None) -> None:
@@ -152,12 +154,12 @@ def _visit_for(engine: Engine, run: RunRow, awaited: Signal, asked: int | None) 
 
 
 def _check_taken(engine: Engine, run: RunRow, name: str, asked: int | None, bound: int | None) -> None:
-    if run.status.ended or position.doomed(run):
+    if run.status.ended or position.is_ending(run):
         raise StaleSignal(f"Run {run.id} takes no more signals: it is {run.status if run.status.ended else 'ending'}.")
     _check_visit(run, asked)
     # A deploy may have given the step this signal since the run began to wait there.
-    plan = engine.registry.find(run)
-    spec = plan.find(run.step) if plan else None
+    definition = engine.registry.find(run)
+    spec = definition.find(run.step) if definition else None
     awaited = name in (run.awaits or ()) or (spec is not None and name in (spec.awaits or ()))
     if not position.takes(run, name, bound) or (bound is not None and not awaited):
         raise StaleSignal(f"Run {run.id} has stopped waiting for {name!r}, and {run.step} is not waiting for it now.")
@@ -168,7 +170,7 @@ def publish(engine: Engine, name: str, payload: Any, key: Any, dedupe: Any, sess
     key = None if key is None else validation.key(key, "An event's key")
     dedupe = None if dedupe is None else validation.key(dedupe, "dedupe")
     what = f"The payload of event {name!r}"
-    specs = [spec for plan in engine.registry.flows.values() for spec in plan.steps.values()]
+    specs = [spec for definition in engine.registry.flows.values() for spec in definition.steps.values()]
     awaited = [event for spec in specs for event in spec.events if event.name == name]
     if key is None and awaited and all(wait.key for wait in awaited):
         raise InvalidInput(f"Every step that waits for {name!r} has a key, so without key= it would reach nobody.")
@@ -190,11 +192,11 @@ def publish(engine: Engine, name: str, payload: Any, key: Any, dedupe: Any, sess
 @functools.lru_cache(maxsize=256)
 def _warn_of_unawaited(engine: Engine, name: str) -> None:
     """Once for each name. It is no error: a flow that this process has not imported may wait for the event."""
-    plans = engine.registry.flows.values()
-    known = {event.name for plan in plans for spec in plan.steps.values() for event in spec.events}
+    definitions = engine.registry.flows.values()
+    known = {event.name for definition in definitions for spec in definition.steps.values() for event in spec.events}
     if name in known:
         hint = " Its steps wait for it without a key, so publish it without one."
-    elif any(name in plan.signals for plan in plans):
+    elif any(name in definition.signals for definition in definitions):
         hint = " That is a signal: send it with flows.signal."
     else:
         hint = nearest(name, known)

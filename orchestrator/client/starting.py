@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator import validation
-from orchestrator.authoring.definition import Seed
+from orchestrator.authoring.definition import NewRun
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.state import FlowCodec
 from orchestrator.client.reading import not_found
@@ -42,14 +42,14 @@ class Placement:
     priority: int | None = None
 
 
-def seed_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = None) -> Seed:
-    if isinstance(flow, Seed):
+def seed_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = None) -> NewRun:
+    if isinstance(flow, NewRun):
         return flow
     if isinstance(flow, Flow):
         if state is not None:
             raise InvalidInput("state= goes with a flow's name. An instance already holds its state.")
         definition = engine.registry.of_class(type(flow))
-        return Seed(definition, definition.codec.dump(flow))
+        return NewRun(definition, definition.codec.dump(flow))
     if not isinstance(flow, str):
         given = f"the class {flow.__name__}" if isinstance(flow, type) else type(flow).__name__
         raise InvalidInput(f"A flow is started from an instance, as in Checkout(order_id=1), or by name; not {given}.")
@@ -58,7 +58,7 @@ def seed_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = None) 
     return seed_for(engine, codec.make(state or {}))
 
 
-def _placed(engine: Engine, seed: Seed, where: Placement) -> tuple[Seed, str | None]:
+def _placed(engine: Engine, seed: NewRun, where: Placement) -> tuple[NewRun, str | None]:
     """The seed with its routing, and the context as JSON. A run started from a step inherits that step's context."""
     if where.priority is not None and whole(where.priority, 0, "priority", InvalidInput) > 255:
         raise InvalidInput(f"priority must be from 0 to 255, not {where.priority}.")
@@ -74,7 +74,7 @@ def _placed(engine: Engine, seed: Seed, where: Placement) -> tuple[Seed, str | N
 
 def start(
     engine: Engine,
-    seed: Seed,
+    seed: NewRun,
     where: Placement,
     hero: Any,
     key: Any,
@@ -99,7 +99,9 @@ def start(
         return _insert_once(engine, unit, seed, fields, policy, token)
 
 
-def _insert_once(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], policy: str, token: str) -> RunRow:
+def _insert_once(
+    engine: Engine, unit: Writing, seed: NewRun, fields: dict[str, Any], policy: str, token: str
+) -> RunRow:
     """Start a run, unless an earlier start with this token gave one that is still stored."""
     run_id = validation.new_run_id()
     while True:
@@ -123,7 +125,7 @@ def _insert_once(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, An
     return run
 
 
-def _insert(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], policy: str) -> RunRow:
+def _insert(engine: Engine, unit: Writing, seed: NewRun, fields: dict[str, Any], policy: str) -> RunRow:
     now = engine.database.now()
     if policy == "allow":
         run = _new_run(engine, seed, now, **fields)
@@ -132,7 +134,7 @@ def _insert(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], p
         return run
     parts = (seed.definition.name, fields.get("hero_type"), fields.get("hero_id"), fields["run_key"])
     identity = schema_maps.unique_key(*parts, fields.get("schema_map"))
-    find_rivals = partial(schema_maps.rivals, key=identity, key_without_map=schema_maps.unique_key(*parts, None))
+    find_rivals = partial(schema_maps.runs_with_key, key=identity, key_without_map=schema_maps.unique_key(*parts, None))
     # The index decides. Looking first finds a waiting replacement, and spares MySQL's lock on a duplicate.
     rivals = unit.committed(find_rivals)
     while not rivals:
@@ -158,7 +160,7 @@ def _insert(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], p
     return run
 
 
-def _new_run(engine: Engine, seed: Seed, now: datetime, **fields: Any) -> RunRow:
+def _new_run(engine: Engine, seed: NewRun, now: datetime, **fields: Any) -> RunRow:
     run = new_run(engine, seed, now, **fields)
     _keep_hidden(engine, [run])
     return run
@@ -216,20 +218,20 @@ def restart(
         raise InvalidTransition(f"Cannot restart run {old.id}: it is {old.status}. Resume it, or cancel it first.")
     if old.compensated and step is None:
         raise InvalidTransition(f"Run {old.id} was compensated, so its steps are undone. Name the step to restart at.")
-    plan = engine.registry.find(old) or engine.registry.named(old.flow)
-    if plan.why_not_start and (reason := plan.why_not_start()):
+    definition = engine.registry.find(old) or engine.registry.named(old.flow)
+    if definition.why_not_start and (reason := definition.why_not_start()):
         raise InvalidTransition(reason)
-    spec = plan.find(step or old.step)
-    if spec is None or spec.name == plan.finalizer:
+    spec = definition.find(step or old.step)
+    if spec is None or spec.name == definition.finalizer:
         name = step or old.step
         raise InvalidTransition(
-            f"{old.flow} has no step {name!r}.{nearest(name, plan.targets)} Name the step to restart at."
+            f"{old.flow} has no step {name!r}.{nearest(name, definition.targets)} Name the step to restart at."
         )
-    if old.version > plan.version or (old.version < plan.version and not plan.upgrades):
+    if old.version > definition.version or (old.version < definition.version and not definition.upgrades):
         raise InvalidTransition(
-            f"Run {old.id} was saved by version {old.version}, which version {plan.version} cannot load."
+            f"Run {old.id} was saved by version {old.version}, which version {definition.version} cannot load."
         )
-    state = plan.codec.dump(plan.codec.load(old.state or "", old.version))
+    state = definition.codec.dump(definition.codec.load(old.state or "", old.version))
     with writing(engine, session) as unit:
         # The lock keeps a second restart, and pruning, waiting. A caller's transaction may lock no run.
         if not unit.joined and checkpoints.lock(unit.connection, old.id) is None:
@@ -237,7 +239,9 @@ def restart(
         if check:
             check(unit.connection, old)
         attempted = bool(unit.latest(lambda connection: lineage.attempted(connection, [old])))
-        fields = restarts.fields_after(old, plan, step and spec.name, attempted)
-        run = _insert(engine, unit, restarts.seed_of(old, plan, state), fields, "reject" if old.exclusive else "allow")
+        fields = restarts.fields_after(old, definition, step and spec.name, attempted)
+        run = _insert(
+            engine, unit, restarts.seed_of(old, definition, state), fields, "reject" if old.exclusive else "allow"
+        )
         checkpoints.record(unit.connection, restarts.notes(old, run, by))
     return run

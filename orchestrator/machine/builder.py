@@ -36,15 +36,15 @@ class Rules:
     horizon: float | None
 
 
-class Draft:
-    """`plan` is None in a process without the run's code. It then leaves what needs code to a worker."""
+class TransitionBuilder:
+    """`definition` is None in a process without the run's code. It then leaves what needs code to a worker."""
 
-    def __init__(self, run: RunRow, now: datetime, rules: Rules, plan: Definition | None) -> None:
+    def __init__(self, run: RunRow, now: datetime, rules: Rules, definition: Definition | None) -> None:
         self.run = copy_run(run)
         self.out = Transition(run, self.run)
         self.now = now
         self.rules = rules
-        self.plan = plan
+        self.definition = definition
         self.moved = False  # any message or attempt under the old fence is void
         self.arrival: datetime | None = None  # what the next step's delay function gave
         self.cancelling: Move | None = None  # a cancel that came during the attempt
@@ -54,7 +54,7 @@ class Draft:
 
     @property
     def spec(self) -> StepSpec | None:
-        return self.plan.find(self.run.step) if self.plan else None
+        return self.definition.find(self.run.step) if self.definition else None
 
     def later(self, seconds: float) -> datetime:
         return self.now + timedelta(seconds=seconds)
@@ -132,7 +132,7 @@ class Draft:
         elif spec and self.arrival:
             self.arrived(self.arrival)
         else:
-            self.begin(Phase.ARRIVE)
+            self.begin(Phase.COMPUTE_DELAY)
             self.ready(since)
 
     def set_off(self) -> None:
@@ -145,7 +145,7 @@ class Draft:
 
     def arrived(self, due_at: datetime) -> None:
         spec = self.spec
-        self.begin(Phase.TICK if spec and not spec.opens else Phase.OPEN)
+        self.begin(Phase.TICK if spec and not spec.opens else Phase.OPEN_WAIT)
         self.ready(due_at)
         if spec and due_at <= self.now:
             self.run.awaits = spec.awaits
@@ -198,7 +198,7 @@ class Draft:
         """Another attempt at the same work, unless the deadline comes first."""
         run, at = self.run, self.later(after)
         run.attempt += 1
-        self.ready(at if position.answered(run) else min(at, run.deadline_at or at), reason)
+        self.ready(at if position.wait_satisfied(run) else min(at, run.deadline_at or at), reason)
 
     def _join(self, alarm: datetime | None) -> None:
         run = self.run
@@ -249,7 +249,7 @@ class Draft:
             return
         hook = "on_reset" if move["to"] == "repeat" else "on_exit"
         spec = self.spec
-        if self.plan is None and (run.cleanup or move["to"] != "end"):
+        if self.definition is None and (run.cleanup or move["to"] != "end"):
             self.begin(Phase.LEAVE)
             self.ready()
         elif spec and position.owes_exit(run) and hook in spec.hooks:
@@ -262,7 +262,7 @@ class Draft:
         """A cancel overrides where a completed step was leading. A restart goes on there, and does not repeat it."""
         run = self.run
         # The on_exit of a step that spawned may read the results. A restart makes that spawn again, and so runs it.
-        if run.then and not position.doomed(run) and (exited or not position.spawned_here(run)):
+        if run.then and not position.is_ending(run) and (exited or not position.spawned_here(run)):
             run.interrupted = {"then": run.then, "result": run.result}
 
     def stop_waiting(self) -> None:
@@ -298,7 +298,7 @@ class Draft:
     def follow(self) -> None:
         run, spec = self.run, self.spec
         move = run.then or NEXT
-        if self.cancelling and not position.doomed(run):
+        if self.cancelling and not position.is_ending(run):
             self.set_aside(exited=True)
             move = self.cancelling
         if run.entered_at:
@@ -325,15 +325,17 @@ class Draft:
             self.end()
             return
         self.mark_ending(how)
-        if how["status"] != Status.FINISHED and (run.compensable or (self.plan and self.plan.compensable)):
-            self.begin(Phase.UNWIND)
+        if how["status"] != Status.FINISHED and (run.compensable or (self.definition and self.definition.compensable)):
+            self.begin(Phase.PLAN_COMPENSATION)
             self.ready()
         else:
             self.undo_next()
 
     def mark_ending(self, how: Move) -> None:
         run = self.run
-        if run.ending is None and self.plan and self.plan.finalizer:  # whose own spawns would replace the children
+        if (
+            run.ending is None and self.definition and self.definition.finalizer
+        ):  # whose own spawns would replace the children
             run.interrupted = {**(run.interrupted or {}), "brood": run.brood, "status": how["status"]}
         run.ending = {"place": [run.step, run.visit, run.tick, run.step_no], **(run.ending or {}), **how}
 
@@ -342,13 +344,13 @@ class Draft:
         run = self.run
         if run.undo:
             self._new_visit(run.undo[0]["step"])
-            self.begin(Phase.UNDO)
+            self.begin(Phase.COMPENSATE)
             self.ready()
-        elif self.plan is None and run.cleanup:
-            self.begin(Phase.UNDO)
+        elif self.definition is None and run.cleanup:
+            self.begin(Phase.COMPENSATE)
             self.ready()
-        elif self.plan and self.plan.finalizer:
-            self.go(self.plan.finalizer)
+        elif self.definition and self.definition.finalizer:
+            self.go(self.definition.finalizer)
         else:
             self.end()
 
@@ -379,14 +381,14 @@ class Draft:
         if self.moved:
             run.fence += 1
             self._route()
-            address(run, self.now, self.rules)
+            schedule_message(run, self.now, self.rules)
             if run.ticket and not self.keeps_ticket:
                 self.post(run.id, InboxKind.RELEASE_TICKET, ticket=run.ticket)
                 run.ticket = None
         if self.returns_events or (self.wants_events and run.subscribed):
             self.post(run.id, InboxKind.SUBSCRIBED)
         if run.parent_id:
-            change = position.stuck(run) - position.stuck(before)
+            change = position.is_blocked_by_pause(run) - position.is_blocked_by_pause(before)
             if run.status.ended and not before.status.ended:
                 failure = f"Child {run.child_no} ({run.label or run.flow}, run {run.id}) {run.status}: {run.reason}"
                 failed = None if run.status is Status.FINISHED else failure
@@ -399,33 +401,33 @@ class Draft:
 
     def _route(self) -> None:
         """Store what a process without the code needs to send the next message, or to cancel."""
-        run, plan, spec = self.run, self.plan, self.spec
-        if plan is None or spec is None or run.status.ended:
+        run, definition, spec = self.run, self.definition, self.spec
+        if definition is None or spec is None or run.status.ended:
             return
         home = run.home or {}
         hook = spec.hooks.get(position.PHASE_HOOKS.get(run.phase, ""))
         run.step = spec.name
         run.timeout = spec.timeout or home.get("timeout")  # else the worker's own, which its claim sets
-        run.label = home.get("label") or spec.label or f"{plan.name}.{hook.name if hook else spec.name}"
-        run.queue = spec.queue or home.get("queue") or plan.queue or self.rules.queue_for(run.label)
-        run.cleanup = bool(plan.finalizer or plan.compensable or run.compensable or "on_exit" in spec.hooks)
+        run.label = home.get("label") or spec.label or f"{definition.name}.{hook.name if hook else spec.name}"
+        run.queue = spec.queue or home.get("queue") or definition.queue or self.rules.queue_for(run.label)
+        run.cleanup = bool(definition.finalizer or definition.compensable or run.compensable or "on_exit" in spec.hooks)
         if "compensate" in spec.hooks and spec.name not in (run.compensable or ()):
             run.compensable = [*(run.compensable or ()), spec.name]
 
 
-def address(run: RunRow, now: datetime, rules: Rules) -> None:
+def schedule_message(run: RunRow, now: datetime, rules: Rules) -> None:
     """Within the horizon a message follows the commit, and `resend_at` is when to doubt it. Beyond, `send_at` waits."""
     run.send_at = run.resend_at = None
     run.sends = 0
     if run.due_at is None or run.status not in (Status.READY, Status.WAITING):
         return
     if rules.horizon is not None and (run.due_at - now).total_seconds() <= rules.horizon:
-        run.resend_at, run.sends = doubt_at(run, now, rules.settings), 1
+        run.resend_at, run.sends = resend_time(run, now, rules.settings), 1
     else:
         run.send_at = run.due_at
 
 
-def doubt_at(run: RunRow, now: datetime, settings: Settings) -> datetime:
+def resend_time(run: RunRow, now: datetime, settings: Settings) -> datetime:
     """When a message sent now may be taken for lost. The first few are each given twice as long."""
     patience = settings.resend_after * 2 ** min(run.sends, 2)
     return max(run.due_at or now, now) + timedelta(seconds=patience)

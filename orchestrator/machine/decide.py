@@ -6,9 +6,8 @@ from datetime import datetime
 from typing import Any, assert_never
 
 from orchestrator.authoring.definition import Definition, StepSpec
-from orchestrator.machine import inputs as on
-from orchestrator.machine import operators, position, rollbacks
-from orchestrator.machine.builder import NEXT, Draft, Rules, address, ending
+from orchestrator.machine import inputs, operators, position, rollbacks
+from orchestrator.machine.builder import NEXT, Rules, TransitionBuilder, ending, schedule_message
 from orchestrator_stores.enums import InboxKind, Phase, Status
 from orchestrator_stores.records import RunRow, Transition
 
@@ -25,18 +24,18 @@ COMPLETED = ("done", "goto", "repeat", "finished", "spawned")
 
 def decide(
     run: RunRow,
-    happened: on.Happening,
+    happened: inputs.Input,
     now: datetime,
     rules: Rules,
-    plan: Definition | None,
-    work: on.Work | None = None,
+    definition: Definition | None,
+    work: inputs.AttemptOutput | None = None,
     arrival: datetime | None = None,
 ) -> Transition:
     """Raises `InvalidTransition` for an operator's action that makes no sense."""
-    draft = Draft(run, now, rules, plan)
+    draft = TransitionBuilder(run, now, rules, definition)
     draft.arrival = arrival
     draft.take_new_signals()
-    if isinstance(happened, on.Outside):
+    if isinstance(happened, inputs.ExternalInput):
         operators.apply(draft, happened)
         return draft.finish()
 
@@ -44,33 +43,33 @@ def decide(
     request, new.request = new.request, None
     if request and request["to"] == "end":
         draft.cancelling = request
-    if not isinstance(happened, on.Unknown):
+    if not isinstance(happened, inputs.CodeMissing):
         new.unknown_since = None
-    if work and plan:
-        new.state, new.step_no, new.version = work.state, work.step_no, plan.version
+    if work and definition:
+        new.state, new.step_no, new.version = work.state, work.step_no, definition.version
         new.hidden = work.hidden
         new.progress_done, new.progress_total = work.progress or (new.progress_done, new.progress_total)
     _report(draft, happened, work)
     new.nudged = False
     if work and work.topics and new.subscribed and new.visit == run.visit:
         draft.subscribe(work.topics)
-    if draft.cancelling and not new.status.ended and not position.doomed(new):
+    if draft.cancelling and not new.status.ended and not position.is_ending(new):
         draft.leave(draft.cancelling)
     elif request and request["to"] == "pause" and new.status in (Status.READY, Status.WAITING):
         draft.pause_on_request(request["reason"])
     return draft.finish()
 
 
-def first(run: RunRow, now: datetime, rules: Rules, plan: Definition, arrival: datetime | None = None) -> RunRow:
+def first(run: RunRow, now: datetime, rules: Rules, definition: Definition, arrival: datetime | None = None) -> RunRow:
     """A new run's first position. Its `due_at` is when its first step's own delay begins."""
-    draft = Draft(run, now, rules, plan)
+    draft = TransitionBuilder(run, now, rules, definition)
     draft.arrival = arrival
     if run.due_at and (run.held or run.wanted_key):
         draft.run.tick_at = run.due_at.timestamp()
     if run.held:
         draft.wait(None, "Waiting for its turn under its parent's limit.")
     elif run.wanted_key:
-        draft.begin(Phase.SUCCEED)
+        draft.begin(Phase.ACQUIRE_KEY)
         draft.wait(None, "Waiting for the run that it replaces to end.")
     elif run.phase is Phase.LEAVE:
         draft.ready()
@@ -81,71 +80,73 @@ def first(run: RunRow, now: datetime, rules: Rules, plan: Definition, arrival: d
     return draft.finish().run
 
 
-def keep_running(transition: Transition, now: datetime, rules: Rules) -> None:
+def claim_next_step(transition: Transition, now: datetime, rules: Rules) -> None:
     """Express: the checkpoint also claims the next step, for the same task."""
     run = transition.run
     # The clock's estimate can lag, and a claim from before the task came would look lost.
     run.status, run.claimed_at = Status.RUNNING, max(now, transition.before.claimed_at or now)
     run.timeout = transition.before.timeout  # the task's time limit
-    address(run, now, rules)
+    schedule_message(run, now, rules)
 
 
-def _report(draft: Draft, happened: on.Report, work: on.Work | None) -> None:
+def _report(draft: TransitionBuilder, happened: inputs.AttemptReport, work: inputs.AttemptOutput | None) -> None:
     run = draft.run
     if getattr(happened, "hook", None) == "after":
         run.phase = Phase.REMIND
     match happened:
-        case on.Returned():
+        case inputs.Returned():
             _returned(draft, happened, work)
-        case on.Respawned(spawn, deadline_at):
+        case inputs.Respawned(spawn, deadline_at):
             run.deadline_at = deadline_at
             _returned(draft, spawn, None)
-        case on.HookDone(hook, detail):
+        case inputs.HookDone(hook, detail):
             _attempt(draft, "done", hook, detail=detail, output=work and work.output)
             _hook_over(draft, hook)
-        case on.Raised():
+        case inputs.Raised():
             _raised(draft, happened)
-        case on.Halted(reason, fault, hook):
+        case inputs.NeedsOperator(reason, fault, hook):
             _attempt(draft, "paused", hook, fault, detail=reason)
             run.error_type, run.lost = fault.type, run.lost and "resumed"
             draft.pause(reason, after_attempt=True)
-        case on.Arrived(due_at):
+        case inputs.DelayComputed(due_at):
             draft.arrived(due_at)
-        case on.Opened():
+        case inputs.Opened():
             _opened(draft, happened)
-        case on.EventsChanged(topics):
+        case inputs.EventsChanged(topics):
             draft.subscribe(topics)
             draft.ready()
             draft.keeps_ticket = True
-        case on.Expired():
+        case inputs.Expired():
             _expired(draft)
-        case on.Woke():
+        case inputs.NoCodeDue():
             _woke(draft)
-        case on.Throttled(until):
+        case inputs.Throttled(until):
             _throttled(draft, until)
-        case on.Unwinding(undo):
+        case inputs.CompensationPlanned(undo):
             run.undo, run.compensated = undo or None, bool(undo)
             draft.undo_next()
-        case on.Contested(rivals):
+        case inputs.KeyChecked(rivals):
             _contested(draft, list(rivals))
-        case on.Unknown():
+        case inputs.CodeMissing():
             _unknown(draft, happened)
-        case on.Lost():
+        case inputs.Lost():
             _lost(draft, happened)
-        case on.RolledBack(fault, hook, conflict):
+        case inputs.RolledBack(fault, hook, conflict):
             _attempt(draft, "conflict" if conflict else "crashed", hook, fault)
             rollbacks.rerun_or_pause(draft, _spec(draft), happened)
         case _:
             assert_never(happened)
 
 
-def _spec(draft: Draft) -> StepSpec:
+def _spec(draft: TransitionBuilder) -> StepSpec:
     spec = draft.spec
     assert spec is not None, "only a worker that has the step's code reports on it"
     return spec
 
 
-def _attempt(draft: Draft, outcome: str, hook: str | None, fault: on.Fault | None = None, **details: Any) -> None:
+def _attempt(
+    draft: TransitionBuilder, outcome: str, hook: str | None, fault: inputs.ErrorInfo | None = None, **details: Any
+) -> None:
     run = draft.run
     if fault:
         details.update(error=str(fault), error_type=fault.type, traceback=fault.traceback)
@@ -162,7 +163,7 @@ def _attempt(draft: Draft, outcome: str, hook: str | None, fault: on.Fault | Non
     )
 
 
-def _returned(draft: Draft, happened: on.Returned, work: on.Work | None) -> None:
+def _returned(draft: TransitionBuilder, happened: inputs.Returned, work: inputs.AttemptOutput | None) -> None:
     run, before, result, hook = draft.run, draft.out.before, happened.result, happened.hook
     if hook is None:
         draft.enter()
@@ -210,7 +211,7 @@ def _returned(draft: Draft, happened: on.Returned, work: on.Work | None) -> None
             _spawn(draft, happened)
 
 
-def _use_message(draft: Draft, happened: on.Returned) -> None:
+def _use_message(draft: TransitionBuilder, happened: inputs.Returned) -> None:
     assert happened.message is not None
     mail, name = dict(draft.run.mail or {}), happened.message.name or ""
     mail[name] = mail.get(name, 1) - 1
@@ -219,7 +220,7 @@ def _use_message(draft: Draft, happened: on.Returned) -> None:
     draft.wants_events = happened.message.kind is InboxKind.EVENT
 
 
-def _spawn(draft: Draft, happened: on.Returned) -> None:
+def _spawn(draft: TransitionBuilder, happened: inputs.Returned) -> None:
     run, total = draft.run, len(happened.children)
     if draft.cancelling:
         draft.leave(draft.cancelling)
@@ -249,7 +250,7 @@ def _spawn(draft: Draft, happened: on.Returned) -> None:
     draft.carry_on()
 
 
-def _opened(draft: Draft, happened: on.Opened) -> None:
+def _opened(draft: TransitionBuilder, happened: inputs.Opened) -> None:
     run, spec = draft.run, _spec(draft)
     draft.enter()
     run.deadline_at, run.awaits, run.listening = happened.deadline_at, spec.awaits, bool(spec.waits)
@@ -267,7 +268,7 @@ def _opened(draft: Draft, happened: on.Opened) -> None:
         draft.carry_on()
 
 
-def _throttled(draft: Draft, until: datetime | None) -> None:
+def _throttled(draft: TransitionBuilder, until: datetime | None) -> None:
     run, reason = draft.run, "Waiting for its turn under the step's limit."
     reminder = position.at(run.remind_at) if run.attempt == 1 else None  # a retry is not interrupted by one
     alarm = None if position.signalled(run) else min(filter(None, (run.deadline_at, reminder)), default=None)
@@ -278,13 +279,13 @@ def _throttled(draft: Draft, until: datetime | None) -> None:
     draft.keeps_ticket = True
 
 
-def _next_reminder(draft: Draft) -> None:
+def _next_reminder(draft: TransitionBuilder) -> None:
     run = draft.run
     left = _spec(draft).reminders[run.reminded :]
     run.remind_at = run.entered_at.timestamp() + left[0].after if left and run.entered_at else None
 
 
-def _hook_over(draft: Draft, hook: str) -> None:
+def _hook_over(draft: TransitionBuilder, hook: str) -> None:
     """Go on after a hook that was done, or given up."""
     run = draft.run
     if hook == "compensate":
@@ -301,7 +302,7 @@ def _hook_over(draft: Draft, hook: str) -> None:
         draft.carry_on()
 
 
-def _raised(draft: Draft, happened: on.Raised) -> None:
+def _raised(draft: TransitionBuilder, happened: inputs.Raised) -> None:
     run, spec, fault, hook = draft.run, _spec(draft), happened.fault, happened.hook
     if not happened.recorded:
         _attempt(draft, "timeout" if fault.type == "StepTimeout" else "error", hook, fault)
@@ -316,12 +317,12 @@ def _raised(draft: Draft, happened: on.Raised) -> None:
     if happened.retryable and not once and run.failures <= spec.retry.max_retries:
         wait = max(spec.retry.wait(run.failures, f"{run.id}/{run.visit}"), happened.not_before)
         draft.again(wait, f"Retry {run.failures} of {spec.retry.max_retries}, after {where} raised {fault}")
-    elif once or run.phase in (Phase.UNDO, Phase.UNWIND) or spec.retry.then == "pause":
+    elif once or run.phase in (Phase.COMPENSATE, Phase.PLAN_COMPENSATION) or spec.retry.then == "pause":
         remedy = "Check whether its effect happened" if once else "Fix the cause"
         raised = f"{where} raised {fault}".removesuffix(".")
         draft.pause(f"{raised}. {remedy}, then resume, skip or cancel the run.", after_attempt=True)
     elif run.phase in (Phase.EXIT, Phase.RESET):
-        if spec.retry.then != "skip" and not position.doomed(run):
+        if spec.retry.then != "skip" and not position.is_ending(run):
             run.then = _given_up(spec, where, fault)
         draft.follow()
     elif spec.retry.then == "skip" and hook == "after":
@@ -333,12 +334,12 @@ def _raised(draft: Draft, happened: on.Raised) -> None:
         draft.leave(_given_up(spec, where, fault))
 
 
-def _given_up(spec: StepSpec, where: str, fault: on.Fault) -> dict[str, Any]:
+def _given_up(spec: StepSpec, where: str, fault: inputs.ErrorInfo) -> dict[str, Any]:
     status = Status.FAILED if spec.retry.then == "fail" else Status.CANCELLED
     return ending(status, f"{where} raised {fault}", fault.type)
 
 
-def _expired(draft: Draft) -> None:
+def _expired(draft: TransitionBuilder) -> None:
     run, target = draft.run, _spec(draft).on_deadline
     # Deciding again after a delivery: what arrived before this commit wins.
     if position.has_mail(run) and not position.spawned_here(run):
@@ -358,7 +359,7 @@ def _expired(draft: Draft) -> None:
         draft.leave(ending(Status.FAILED, f"{run.step} passed its deadline.", "DeadlineExceeded"))
 
 
-def _unknown_deadline(draft: Draft) -> None:
+def _unknown_deadline(draft: TransitionBuilder) -> None:
     """This code is older than the deadline, or has removed it. Only time tells which."""
     run = draft.run
     if run.deadline_at and run.deadline_at > draft.later(-draft.rules.settings.unknown_code_patience):
@@ -369,12 +370,12 @@ def _unknown_deadline(draft: Draft) -> None:
     draft.keeps_ticket = True
 
 
-def _woke(draft: Draft) -> None:
+def _woke(draft: TransitionBuilder) -> None:
     run = draft.run
     run.crashes = 0
     if run.phase is Phase.LEAVE:
         draft.leave(run.then or NEXT)
-    elif run.phase is Phase.UNDO and not run.undo:
+    elif run.phase is Phase.COMPENSATE and not run.undo:
         draft.undo_next()
     elif run.phase in position.PHASE_HOOKS:  # an operator skipped the hook, or a deploy removed it
         _hook_over(draft, position.PHASE_HOOKS[run.phase])
@@ -383,7 +384,7 @@ def _woke(draft: Draft) -> None:
         draft.carry_on()
 
 
-def _contested(draft: Draft, rivals: list[str]) -> None:
+def _contested(draft: TransitionBuilder, rivals: list[str]) -> None:
     run = draft.run
     if not rivals:
         run.wanted_key = None
@@ -397,7 +398,7 @@ def _contested(draft: Draft, rivals: list[str]) -> None:
         draft.wait(None, f"Waiting for run {rivals[0]}, which it replaces, to end.")
 
 
-def _unknown(draft: Draft, happened: on.Unknown) -> None:
+def _unknown(draft: TransitionBuilder, happened: inputs.CodeMissing) -> None:
     run = draft.run
     run.unknown_since = run.unknown_since or draft.now.timestamp()
     waited = draft.now.timestamp() - run.unknown_since
@@ -413,9 +414,9 @@ def _unknown(draft: Draft, happened: on.Unknown) -> None:
         draft.keeps_ticket = True
 
 
-def _lost(draft: Draft, happened: on.Lost) -> None:
+def _lost(draft: TransitionBuilder, happened: inputs.Lost) -> None:
     run = draft.run
-    fault = on.Fault("StepTimeout" if happened.outcome == "timeout" else "WorkerLost", happened.why)
+    fault = inputs.ErrorInfo("StepTimeout" if happened.outcome == "timeout" else "WorkerLost", happened.why)
     began = run.claimed_at or draft.now
     if run.lost != "timeout" and position.reminds(run, began) and not position.expired(run, began):
         run.phase = Phase.REMIND

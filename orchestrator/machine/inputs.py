@@ -12,7 +12,7 @@ from orchestrator_stores.records import Entry, InboxMessage, RunRow
 
 
 @dataclass(frozen=True, slots=True)
-class Fault:
+class ErrorInfo:
     """An exception, as text that can be stored."""
 
     type: str
@@ -24,7 +24,7 @@ class Fault:
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class AttemptOutput:
     """What an attempt that returned leaves to be saved."""
 
     state: str
@@ -63,7 +63,7 @@ class HookDone:
 
 @dataclass(frozen=True, slots=True)
 class Raised:
-    fault: Fault
+    fault: ErrorInfo
     hook: str | None
     retryable: bool
     recorded: bool = False  # a timeout that the sweeper has already written to the history
@@ -71,16 +71,16 @@ class Raised:
 
 
 @dataclass(frozen=True, slots=True)
-class Halted:
+class NeedsOperator:
     """Only a person can help: a broken rule, state that does not fit, or the crash of an at-most-once step."""
 
     reason: str
-    fault: Fault
+    fault: ErrorInfo
     hook: str | None
 
 
 @dataclass(frozen=True, slots=True)
-class Arrived:
+class DelayComputed:
     due_at: datetime
 
 
@@ -103,7 +103,7 @@ class Expired:
 
 
 @dataclass(frozen=True, slots=True)
-class Woke:
+class NoCodeDue:
     """No code was due: the run goes on as its row says."""
 
 
@@ -113,19 +113,19 @@ class Throttled:
 
 
 @dataclass(frozen=True, slots=True)
-class Unwinding:
+class CompensationPlanned:
     undo: list[dict[str, Any]]
 
 
 @dataclass(frozen=True, slots=True)
-class Contested:
+class KeyChecked:
     """A replacing run looked for the others with its hero or key. With none left, it now holds it."""
 
     rivals: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
-class Unknown:
+class CodeMissing:
     """This worker lacks the run's code. With `hopeless`, waiting for another worker is no use."""
 
     what: str
@@ -144,7 +144,7 @@ class Lost:
 class RolledBack:
     """The database undid the attempt's transaction: for a serialization failure or a deadlock, if `conflict`."""
 
-    fault: Fault
+    fault: ErrorInfo
     hook: str | None
     conflict: bool
     disk_full: bool = False  # an outage, which is no fault of the step's however often it happens
@@ -187,24 +187,24 @@ class Cancel:
     force: bool = False
 
 
-Report = (
+AttemptReport = (
     Returned
     | Respawned
     | HookDone
     | Raised
-    | Halted
-    | Arrived
+    | NeedsOperator
+    | DelayComputed
     | Opened
     | EventsChanged
     | Expired
-    | Woke
+    | NoCodeDue
     | Throttled
-    | Unwinding
-    | Contested
-    | Unknown
+    | CompensationPlanned
+    | KeyChecked
+    | CodeMissing
     | Lost
     | RolledBack
 )
 Action = Pause | Resume | Skip | Cancel
-Outside = Delivered | Wake | Action
-Happening = Report | Outside
+ExternalInput = Delivered | Wake | Action
+Input = AttemptReport | ExternalInput

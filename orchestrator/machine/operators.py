@@ -10,9 +10,8 @@ from typing import Any, assert_never
 from orchestrator import redaction
 from orchestrator.authoring import payloads
 from orchestrator.errors import InvalidTransition
-from orchestrator.machine import inputs as on
-from orchestrator.machine import position
-from orchestrator.machine.builder import NEXT, Draft, ending
+from orchestrator.machine import inputs, position
+from orchestrator.machine.builder import NEXT, TransitionBuilder, ending
 from orchestrator_stores.enums import InboxKind, Phase, Status
 from orchestrator_stores.records import InboxMessage, RunRow
 
@@ -31,21 +30,26 @@ def turns_owed(messages: Sequence[InboxMessage]) -> list[InboxMessage]:
     return [InboxMessage(news["successor"], InboxKind.RESOURCE_FREE) for news in asked if "successor" in news]
 
 
-_ACTIONS: dict[str, type[on.Action]] = {"pause": on.Pause, "resume": on.Resume, "skip": on.Skip, "cancel": on.Cancel}
+_ACTIONS: dict[str, type[inputs.Action]] = {
+    "pause": inputs.Pause,
+    "resume": inputs.Resume,
+    "skip": inputs.Skip,
+    "cancel": inputs.Cancel,
+}
 
 
-def action_message(run: RunRow, action: on.Action) -> InboxMessage:
+def action_message(run: RunRow, action: inputs.Action) -> InboxMessage:
     """An action that takes effect once its caller has committed, unless the run has by then left this position."""
     expected: dict[str, Any] = {}
-    if isinstance(action, on.Skip):
+    if isinstance(action, inputs.Skip):
         expected = {"visit": run.visit, "phase": run.phase.value}
-    elif isinstance(action, on.Resume) and run.paused_from == "attempt":
+    elif isinstance(action, inputs.Resume) and run.paused_from == "attempt":
         expected = {"fence": run.fence}  # not a later pause, which may be at a step that must never run twice
     payload = json.dumps({"options": asdict(action), "expected": expected})
     return InboxMessage(run.id, InboxKind.ACTION, type(action).__name__.lower(), payload)
 
 
-def _action(draft: Draft, name: str, news: dict[str, Any]) -> None:
+def _action(draft: TransitionBuilder, name: str, news: dict[str, Any]) -> None:
     action = _ACTIONS[name](**news["options"])
     try:
         if any(getattr(draft.run, field) != value for field, value in news["expected"].items()):
@@ -55,12 +59,12 @@ def _action(draft: Draft, name: str, news: dict[str, Any]) -> None:
         draft.record("operator", "refused", actor=action.by, detail=str(refusal))
 
 
-def apply(draft: Draft, happened: on.Outside) -> None:
+def apply(draft: TransitionBuilder, happened: inputs.ExternalInput) -> None:
     run = draft.run
-    if isinstance(happened, on.Delivered):
+    if isinstance(happened, inputs.Delivered):
         _delivered(draft, happened)
         return
-    if isinstance(happened, on.Wake):
+    if isinstance(happened, inputs.Wake):
         if run.status is Status.WAITING and run.phase is Phase.TICK and not run.ticket:
             draft.ready()
         return
@@ -70,14 +74,14 @@ def apply(draft: Draft, happened: on.Outside) -> None:
             f"Cannot {action} run {run.id}: it has {_ENDED[run.status]}. Use restart for a new run."
         )
     match happened:
-        case on.Pause():
+        case inputs.Pause():
             _pause(draft, happened)
-        case on.Resume():
+        case inputs.Resume():
             _resume(draft, happened)
-        case on.Skip():
+        case inputs.Skip():
             _skip(draft, happened)
-        case on.Cancel():
-            if position.doomed(run) and not happened.force:
+        case inputs.Cancel():
+            if position.is_ending(run) and not happened.force:
                 raise InvalidTransition(
                     f"Run {run.id} is already ending. Let it clean up, resume or skip it if it is paused, or cancel "
                     "it with force."
@@ -90,7 +94,7 @@ def apply(draft: Draft, happened: on.Outside) -> None:
 _ENDED = {Status.FINISHED: "finished", Status.FAILED: "failed", Status.CANCELLED: "been cancelled"}
 
 
-def _pause(draft: Draft, happened: on.Pause) -> None:
+def _pause(draft: TransitionBuilder, happened: inputs.Pause) -> None:
     run = draft.run
     if run.status is Status.PAUSED:
         raise InvalidTransition(f"Run {run.id} is already paused.")
@@ -104,12 +108,12 @@ def _pause(draft: Draft, happened: on.Pause) -> None:
         draft.pause_on_request(reason)
 
 
-def _resume(draft: Draft, happened: on.Resume) -> None:
+def _resume(draft: TransitionBuilder, happened: inputs.Resume) -> None:
     run = draft.run
     withdraws = run.request is not None and run.request["to"] == "pause" and happened.step is None
     if run.status is not Status.PAUSED and not withdraws:
         raise InvalidTransition(f"Cannot resume run {run.id}: it is {run.status}, not paused.")
-    if happened.step and (position.doomed(run) or run.phase is Phase.SUCCEED):
+    if happened.step and (position.is_ending(run) or run.phase is Phase.ACQUIRE_KEY):
         raise InvalidTransition(
             f"Run {run.id} is ending or has not begun, so it cannot go to a step. Resume it as it is."
         )
@@ -129,38 +133,40 @@ def _resume(draft: Draft, happened: on.Resume) -> None:
         draft.ready(due_at)
     elif run.held:
         draft.wait(None, "Waiting for its turn under its parent's limit.")
-    elif run.phase is Phase.SUCCEED:
+    elif run.phase is Phase.ACQUIRE_KEY:
         draft.ready()
     else:
         draft.carry_on()
 
 
-def _forget_missing_step(draft: Draft) -> None:
+def _forget_missing_step(draft: TransitionBuilder) -> None:
     """A step that no worker has cannot run its on_exit, and must not keep the run from leaving it."""
-    if position.parked(draft.run):
+    if position.is_paused_for_code(draft.run):
         draft.stop_waiting()  # first, or its signals would count as early ones for a later step
         draft.forget_entry()
 
 
-def _skip(draft: Draft, happened: on.Skip) -> None:
+def _skip(draft: TransitionBuilder, happened: inputs.Skip) -> None:
     run = draft.run
     if run.status is Status.RUNNING:
         raise InvalidTransition(f"Cannot skip {run.step} of run {run.id} while it is running. Pause the run first.")
-    unwinding = run.phase is Phase.UNWIND and position.parked(run)
-    between = run.phase in (Phase.SUCCEED, Phase.LEAVE, Phase.UNWIND) or (run.phase is Phase.JOIN and run.then)
+    unwinding = run.phase is Phase.PLAN_COMPENSATION and position.is_paused_for_code(run)
+    between = run.phase in (Phase.ACQUIRE_KEY, Phase.LEAVE, Phase.PLAN_COMPENSATION) or (
+        run.phase is Phase.JOIN and run.then
+    )
     if (between or run.held) and not unwinding:
         raise InvalidTransition(f"Run {run.id} is between steps, so there is nothing to skip.")
-    if position.parked(run) and draft.spec is None and run.ending is None:
+    if position.is_paused_for_code(run) and draft.spec is None and run.ending is None:
         raise InvalidTransition(f"No worker knows what follows {run.step} in run {run.id}. Resume it at a step.")
     draft.record("operator", "skipped", actor=happened.by, hook=position.PHASE_HOOKS.get(run.phase))
     if unwinding:
         run.compensable = None
-        draft.begin(Phase.UNWIND)
+        draft.begin(Phase.PLAN_COMPENSATION)
         draft.ready()
-    elif run.phase is Phase.UNDO:
+    elif run.phase is Phase.COMPENSATE:
         run.undo = (run.undo or [])[1:] or None
         draft.undo_next()
-    elif run.phase is Phase.REMIND and not position.parked(run):
+    elif run.phase is Phase.REMIND and not position.is_paused_for_code(run):
         # Only the reminder: the wait goes on. A worker with the code knows when the next one is due.
         draft.begin(Phase.REMIND)
         run.waived = True
@@ -173,7 +179,7 @@ def _skip(draft: Draft, happened: on.Skip) -> None:
         draft.leave(NEXT)
 
 
-def _cancel(draft: Draft, happened: on.Cancel) -> None:
+def _cancel(draft: TransitionBuilder, happened: inputs.Cancel) -> None:
     run = draft.run
     draft.record("operator", "forced" if happened.force else "cancelled", actor=happened.by, detail=happened.reason)
     how = ending(Status.CANCELLED, happened.reason or f"Cancelled by {happened.by or 'an operator'}.")
@@ -192,7 +198,7 @@ def _cancel(draft: Draft, happened: on.Cancel) -> None:
         draft.leave(how)
 
 
-def _delivered(draft: Draft, happened: on.Delivered) -> None:
+def _delivered(draft: TransitionBuilder, happened: inputs.Delivered) -> None:
     run = draft.run
     draft.out.received, draft.keeps_ticket = list(happened.messages), True
     for message in happened.messages:
@@ -208,7 +214,7 @@ def _delivered(draft: Draft, happened: on.Delivered) -> None:
             continue
         elif message.kind is InboxKind.CHILD:
             _child(draft, news)
-        elif message.kind is InboxKind.RESOURCE_FREE and (run.ticket or run.phase is Phase.SUCCEED):
+        elif message.kind is InboxKind.RESOURCE_FREE and (run.ticket or run.phase is Phase.ACQUIRE_KEY):
             draft.wake()
         elif message.kind is InboxKind.START_CHILD and run.held:
             run.held = False
@@ -221,7 +227,7 @@ def _delivered(draft: Draft, happened: on.Delivered) -> None:
         draft.carry_on()
 
 
-def _mail(draft: Draft, message: InboxMessage) -> None:
+def _mail(draft: TransitionBuilder, message: InboxMessage) -> None:
     run, name = draft.run, message.name or ""
     # An event is for the visit that subscribed, and that visit may have stopped waiting without being over yet.
     wanted = position.takes(run, name, message.visit) and (message.kind is InboxKind.SIGNAL or run.subscribed)
@@ -239,9 +245,9 @@ def _mail(draft: Draft, message: InboxMessage) -> None:
             draft.wake()
 
 
-def _shown(draft: Draft, message: InboxMessage) -> str | None:
+def _shown(draft: TransitionBuilder, message: InboxMessage) -> str | None:
     """The payload as the history keeps it: without redacted values."""
-    names = {*(draft.run.home or {}).get("redacted", ()), *(draft.plan.redacted if draft.plan else ())}
+    names = {*(draft.run.home or {}).get("redacted", ()), *(draft.definition.redacted if draft.definition else ())}
     hidden = payloads.hidden_in(message.payload_info)
     if message.payload is None or not (names or hidden):
         return message.payload
@@ -250,18 +256,18 @@ def _shown(draft: Draft, message: InboxMessage) -> str | None:
     return json.dumps(redaction.mask(payload, names, texts))
 
 
-def _cancel_message(draft: Draft, news: dict[str, Any]) -> None:
+def _cancel_message(draft: TransitionBuilder, news: dict[str, Any]) -> None:
     run, successor, force = draft.run, news.get("successor"), news.get("force", False)
     if successor and run.status.ended:
         draft.post(successor, InboxKind.RESOURCE_FREE)
     elif successor:
         run.successors = sorted({*(run.successors or ()), successor})
     asked = run.request is not None and run.request["to"] == "end"
-    if not run.status.ended and (force or not (asked or position.doomed(run))):
-        _cancel(draft, on.Cancel(None, news["reason"], force))
+    if not run.status.ended and (force or not (asked or position.is_ending(run))):
+        _cancel(draft, inputs.Cancel(None, news["reason"], force))
 
 
-def _child(draft: Draft, news: dict[str, Any]) -> None:
+def _child(draft: TransitionBuilder, news: dict[str, Any]) -> None:
     brood = dict(draft.run.brood or {})
     brood["ended"] += news["ended"]
     if news["ended"] and news["no"] >= brood["released"] and draft.run.then is None:

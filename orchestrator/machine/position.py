@@ -11,13 +11,13 @@ from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
 
 UNKNOWN_CODE = "UnknownCode"
-IN_VISIT = (Phase.ARRIVE, Phase.OPEN, Phase.ENTER, Phase.TICK, Phase.REMIND, Phase.JOIN)
+IN_VISIT = (Phase.COMPUTE_DELAY, Phase.OPEN_WAIT, Phase.ENTER, Phase.TICK, Phase.REMIND, Phase.JOIN)
 PHASE_HOOKS = {
     Phase.ENTER: "on_enter",
     Phase.REMIND: "after",
     Phase.EXIT: "on_exit",
     Phase.RESET: "on_reset",
-    Phase.UNDO: "compensate",
+    Phase.COMPENSATE: "compensate",
 }
 
 
@@ -29,21 +29,21 @@ def has_mail(run: RunRow) -> bool:
     return bool(run.mail and run.awaits and not run.mail.keys().isdisjoint(run.awaits))
 
 
-def answered(run: RunRow) -> bool:
+def wait_satisfied(run: RunRow) -> bool:
     """What the visit waits for has come, so its deadline no longer counts, though a hook may have to end first."""
     return run.listening and has_mail(run)
 
 
 def signalled(run: RunRow) -> bool:
     """The body is owed a message now. That outranks the reminders too."""
-    return run.phase is Phase.TICK and answered(run)
+    return run.phase is Phase.TICK and wait_satisfied(run)
 
 
 def expired(run: RunRow, now: datetime) -> bool:
-    return run.deadline_at is not None and run.deadline_at <= now and not answered(run)
+    return run.deadline_at is not None and run.deadline_at <= now and not wait_satisfied(run)
 
 
-def resting(run: RunRow, now: datetime) -> bool:
+def body_not_due(run: RunRow, now: datetime) -> bool:
     """Time alone does not make the body due."""
     return run.listening or run.phase is Phase.JOIN or (at(run.tick_at) or now) > now
 
@@ -53,7 +53,7 @@ def reminds(run: RunRow, now: datetime) -> bool:
     if run.phase not in (Phase.TICK, Phase.JOIN):
         return run.phase is Phase.REMIND
     due = run.remind_at is not None and (at(run.remind_at) or now) <= now
-    return due and not signalled(run) and (resting(run, now) or run.attempt == 1)
+    return due and not signalled(run) and (body_not_due(run, now) or run.attempt == 1)
 
 
 def events_changed(run: RunRow, spec: StepSpec | None) -> bool:
@@ -70,7 +70,7 @@ def spawned_here(run: RunRow) -> bool:
 def respawns(run: RunRow) -> bool:
     """True if the run was restarted at a spawn, and has not made that spawn's children again yet."""
     carried = run.carried
-    if carried is None or carried.get("anew") or run.phase not in (Phase.ARRIVE, Phase.OPEN, Phase.TICK):
+    if carried is None or carried.get("anew") or run.phase not in (Phase.COMPUTE_DELAY, Phase.OPEN_WAIT, Phase.TICK):
         return False
     return bool(carried["visit"] == run.visit and not spawned_here(run))
 
@@ -84,16 +84,16 @@ def live_children(run: RunRow) -> int:
     return int(run.brood["total"] - run.brood["ended"]) if run.brood else 0
 
 
-def doomed(run: RunRow) -> bool:
+def is_ending(run: RunRow) -> bool:
     """The run is on its way to an ending that a cancel can no longer change."""
     return run.ending is not None or (run.then or {}).get("status") in (Status.FAILED, Status.CANCELLED)
 
 
-def stuck(run: RunRow) -> bool:
+def is_blocked_by_pause(run: RunRow) -> bool:
     return run.status is Status.PAUSED or (not run.status.ended and bool(run.brood and run.brood.get("stuck")))
 
 
-def parked(run: RunRow) -> bool:
+def is_paused_for_code(run: RunRow) -> bool:
     """Paused for want of code, to be resumed by a worker that has it."""
     return run.status is Status.PAUSED and run.error_type == UNKNOWN_CODE
 
@@ -107,7 +107,7 @@ def pending_hook(run: RunRow) -> str | None:
 
 def takes(run: RunRow, name: str, visit: int | None) -> bool:
     """Whether a signal or event, sent for this visit or for none, may still be used."""
-    if run.status.ended or doomed(run) or visit not in (None, run.visit):
+    if run.status.ended or is_ending(run) or visit not in (None, run.visit):
         return False
     return name not in (run.spent or ()) or (visit is not None and bool(run.awaits))
 

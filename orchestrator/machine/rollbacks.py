@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from orchestrator.authoring.definition import StepSpec
 from orchestrator.authoring.options import Retry
-from orchestrator.machine.builder import Draft
+from orchestrator.machine.builder import TransitionBuilder
 from orchestrator.machine.inputs import RolledBack
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
@@ -19,7 +19,7 @@ def is_rerunning(run: RunRow) -> bool:
     return run.status is Status.RUNNING and run.error_type == CONFLICT
 
 
-def rerun_or_pause(draft: Draft, spec: StepSpec, happened: RolledBack) -> None:
+def rerun_or_pause(draft: TransitionBuilder, spec: StepSpec, happened: RolledBack) -> None:
     """A conflict or a full disk spends no budget. A lost transaction spends that of crashes, and no retry."""
     run, fault = draft.run, happened.fault
     cause = fault.message.removesuffix(".")

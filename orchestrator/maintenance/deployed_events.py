@@ -14,13 +14,15 @@ _BATCH = 200
 def wake_outdated(engine: Engine) -> int:
     """Wake a batch of them at each step, and return how many."""
     woken = 0
-    for plan in list(engine.registry.flows.values()):
-        for spec in plan.steps.values():
+    for definition in list(engine.registry.flows.values()):
+        for spec in definition.steps.values():
             if spec.wait_digest is None:
                 continue
             with engine.database.connect() as connection:
                 steps = [spec.name, *spec.was]
-                found = events.waiting_otherwise(connection, plan.name, plan.version, steps, spec.wait_digest, _BATCH)
+                found = events.waiting_otherwise(
+                    connection, definition.name, definition.version, steps, spec.wait_digest, _BATCH
+                )
             for run_id in found:
                 woken += _wake(engine, run_id)
     return woken

@@ -42,8 +42,10 @@ def in_process_worker(engine: Engine, concurrency: int) -> Iterator[None]:
 
 def _queues(engine: Engine) -> list[str]:
     queues = [engine.default_queue, *engine.app.amqp.queues]
-    for plan in engine.registry.flows.values():
-        for spec in plan.steps.values():
+    for definition in engine.registry.flows.values():
+        for spec in definition.steps.values():
             names = [spec.name, *(hook.name for hook in spec.hooks.values())]
-            queues += [spec.queue or plan.queue or engine.queue_for(f"{plan.name}.{name}") for name in names]
+            queues += [
+                spec.queue or definition.queue or engine.queue_for(f"{definition.name}.{name}") for name in names
+            ]
     return list(dict.fromkeys(queues))

@@ -10,11 +10,11 @@ from orchestrator.client import actions
 from orchestrator.client.targets import RunTarget
 from orchestrator.errors import InvalidTransition
 from orchestrator.machine import position
-from orchestrator.machine.builder import doubt_at
+from orchestrator.machine.builder import resend_time
 from orchestrator.machine.inputs import Lost, Resume
 from orchestrator.runtime import delivery, logs
 from orchestrator.runtime.engine import Engine, log
-from orchestrator.runtime.registry import lacks
+from orchestrator.runtime.registry import missing_code
 from orchestrator_stores import workers
 from orchestrator_stores.application import sessions
 from orchestrator_stores.enums import Status
@@ -28,7 +28,7 @@ BATCH = 500
 def reserve(engine: Engine, runs: Sequence[RunRow]) -> list[RunRow]:
     """Those of the runs that this process should now send. Sending again never changes the fence."""
     now = engine.database.now()
-    won = due.mark_sent(engine.database, runs, lambda run: doubt_at(run, now, engine.settings))
+    won = due.mark_sent(engine.database, runs, lambda run: resend_time(run, now, engine.settings))
     for run in won:
         if run.sends:
             engine.tell("resent", run)
@@ -121,7 +121,7 @@ def resume_parked(engine: Engine, queues: Collection[str] | None, by: str) -> No
     """Resume the runs that paused for want of code that this worker has."""
     parked = queries.Filter(statuses=[Status.PAUSED], error_type=position.UNKNOWN_CODE)
     for run in due.paused(engine.database, BATCH, position.UNKNOWN_CODE):
-        if (queues is None or run.queue in queues) and not lacks(engine.registry.find(run), run):
+        if (queues is None or run.queue in queues) and not missing_code(engine.registry.find(run), run):
             with contextlib.suppress(InvalidTransition):
                 # Another worker may have resumed it, and it may since have paused for a person.
                 actions.perform(engine, Resume(by), RunTarget(run.id, run.visit, filter=parked))

@@ -93,7 +93,7 @@ def repair(engine: Engine, dry_run: bool, limit: int | None = None) -> RepairRep
     _deliver(engine, report)
     _recover(engine, report)
     for run in due.paused(engine.database, recovery.BATCH):
-        if position.parked(run):
+        if position.is_paused_for_code(run):
             report.unfixable.add(run, "none", run.reason or "")
         elif run.parent_id:
             why = f"It is a paused child, so its parent {run.parent_id} waits. {run.reason}"

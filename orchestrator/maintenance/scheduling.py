@@ -16,13 +16,13 @@ import sqlalchemy as sa
 
 from orchestrator import validation
 from orchestrator.authoring.compiler import accepts
-from orchestrator.authoring.definition import Seed
+from orchestrator.authoring.definition import NewRun
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.timetables import Cron, Once, Schedule, Timetable
 from orchestrator.client.starting import seed_for
 from orchestrator.errors import DatabaseUnavailable, DefinitionError
 from orchestrator.runtime.engine import Engine, log
-from orchestrator.runtime.faults import fault_of
+from orchestrator.runtime.faults import error_info
 from orchestrator.runtime.new_runs import new_run
 from orchestrator.validation import one_of
 from orchestrator_stores import schedules
@@ -73,7 +73,7 @@ class _Call:
 
     def __init__(self, engine: Engine, schedule: Schedule, seen: datetime, due: datetime, began: datetime) -> None:
         self.seen, self.due, self.began = seen, due, began
-        self.seed: futures.Future[Seed] = futures.Future()
+        self.seed: futures.Future[NewRun] = futures.Future()
         if engine.simulated:
             self._run(engine, schedule)
         else:
@@ -196,7 +196,7 @@ class Scheduler:
             raise
         except (Exception, SystemExit) as error:
             log.exception("Schedule %r could not make its flow, and will try again", schedule.name)
-            return None, str(fault_of(error))
+            return None, str(error_info(error))
 
 
 def _first_row(schedule: Schedule, now: datetime) -> ScheduleRow:

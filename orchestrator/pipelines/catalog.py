@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator import validation
-from orchestrator.authoring.definition import Definition, Seed
+from orchestrator.authoring.definition import Definition, NewRun
 from orchestrator.authoring.timetables import Schedule, Timetable
 from orchestrator.client import reading, starting
 from orchestrator.client.views import snapshot
@@ -234,19 +234,19 @@ class Pipelines:
         seed = self._seed(row, JobCodec(self.engine).load(old.state or "", old.version).inputs, 0)
         return snapshot(reruns.rerun(self.engine, old, seed, validation.actor(by), once=once))
 
-    def seed(self, id: str, inputs: Mapping[str, Any] | None = None, *, depth: int = 0) -> Seed:
+    def seed(self, id: str, inputs: Mapping[str, Any] | None = None, *, depth: int = 0) -> NewRun:
         """A job that has not started, for `ctx.spawn`, `flows.start_many` or `flows.astart`.
 
         >>> return ctx.spawn([flows.pipelines.seed("invoice", {"order": id}) for id in self.orders])
         """
         return self._seed(self._row(id), inputs, depth)
 
-    def _seed(self, row: PipelineRow, inputs: Mapping[str, Any] | None, depth: int) -> Seed:
+    def _seed(self, row: PipelineRow, inputs: Mapping[str, Any] | None, depth: int) -> NewRun:
         if not row.active:
             raise InvalidTransition(_inactive(row))
         compiled = self._version(row, None)
         job = Job(self._bind(compiled.pipeline, {} if inputs is None else inputs), depth=depth)
-        return Seed(compiled.job, compiled.job.codec.dump(job))
+        return NewRun(compiled.job, compiled.job.codec.dump(job))
 
     def inputs(self, id: str) -> Sequence[Input]:
         """The inputs that the latest version declares, in order. Raises `UnknownFlow`."""
@@ -281,7 +281,7 @@ class Pipelines:
         tasks = [place.task for track in definition.source.family for place in track.places.values()]
         return {task.pipeline_id for task in tasks if isinstance(task, Subflow)}
 
-    def _scheduled(self, id: str, due: datetime) -> Seed:
+    def _scheduled(self, id: str, due: datetime) -> NewRun:
         return self.seed(id)
 
     def _bind(self, pipeline: Pipeline, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
-from orchestrator.authoring.definition import Seed
+from orchestrator.authoring.definition import NewRun
 from orchestrator.authoring.hidden_values import Secrets
 from orchestrator.client import starting
 from orchestrator.client.reading import not_found
@@ -16,7 +16,7 @@ from orchestrator_stores.records import INHERITED, Entry, RunRow
 from orchestrator_stores.runs import checkpoints, queries
 
 
-def rerun(engine: Engine, old: RunRow, seed: Seed, by: str | None, *, once: bool) -> RunRow:
+def rerun(engine: Engine, old: RunRow, seed: NewRun, by: str | None, *, once: bool) -> RunRow:
     """Start `seed` with the old job's hero, key, context and queue, and link the two in their histories."""
     seed = replace(seed, queue=(old.home or {}).get("queue"), priority=old.priority)
     fields = {name: getattr(old, name) for name in (*INHERITED, "hero_type", "hero_id", "hero_model", "run_key")}

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from orchestrator.machine import position
 from orchestrator.machine.decide import decide
-from orchestrator.machine.inputs import Delivered, Happening
+from orchestrator.machine.inputs import Delivered, Input
 from orchestrator.machine.operators import turns_owed
 from orchestrator.runtime.current import outside_steps
 from orchestrator.runtime.engine import Engine
@@ -25,9 +25,9 @@ _AT_ONCE = 200
 _FOLLOW_UPS = (InboxKind.SUBSCRIBED, InboxKind.RELEASE_TICKET)
 
 
-def move(engine: Engine, connection: sa.Connection, run: RunRow, happened: Happening) -> Transition:
+def move(engine: Engine, connection: sa.Connection, run: RunRow, happened: Input) -> Transition:
     """Decide and write, for a run that the connection has locked."""
-    transition = decide(run, happened, engine.database.estimate(), engine.rules, engine.registry.plan(run))
+    transition = decide(run, happened, engine.database.estimate(), engine.rules, engine.registry.find_exact(run))
     if not checkpoints.write(connection, transition):
         raise AssertionError(f"Run {run.id} changed while it was locked.")
     return transition
@@ -85,7 +85,7 @@ def read_messages(
 
 def _take_events(engine: Engine, connection: sa.Connection, run: RunRow) -> bool:
     keyed_events.give_back(connection, run.id)
-    if not run.subscribed or position.doomed(run):
+    if not run.subscribed or position.is_ending(run):
         return False
     keep = timedelta(seconds=engine.settings.keep_events)
     database = engine.database

@@ -16,7 +16,7 @@ from tzlocal import get_localzone
 from orchestrator.authoring.state import Bounds
 from orchestrator.authoring.timetables import Schedule
 from orchestrator.errors import DatabaseUnavailable, InvalidInput
-from orchestrator.machine.builder import Rules, doubt_at
+from orchestrator.machine.builder import Rules, resend_time
 from orchestrator.runtime.integration import Host
 from orchestrator.runtime.logs import Logs
 from orchestrator.runtime.observers import Observer
@@ -155,7 +155,7 @@ class Engine:
         soon = now + timedelta(seconds=self.settings.resend_after / 2)
         if any(run.resend_at and run.resend_at < soon for run in runs):
             with contextlib.suppress(DatabaseUnavailable):
-                return due.mark_sent(self.database, runs, lambda run: doubt_at(run, now, self.settings))
+                return due.mark_sent(self.database, runs, lambda run: resend_time(run, now, self.settings))
         return runs
 
     def announce(self, transition: Transition, *, in_worker: bool = False) -> None:

@@ -7,13 +7,13 @@ import traceback
 from pathlib import Path
 
 from orchestrator import validation
-from orchestrator.machine import inputs as on
+from orchestrator.machine import inputs
 from orchestrator_stores.records import NAME_LENGTH
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
 
-def fault_of(error: BaseException) -> on.Fault:
+def error_info(error: BaseException) -> inputs.ErrorInfo:
     try:
         message = str(error)
     except Exception:
@@ -26,4 +26,4 @@ def fault_of(error: BaseException) -> on.Fault:
     except Exception:
         trace = "".join(traceback.format_tb(frames))
     kind = validation.storable(type(error).__name__)[:NAME_LENGTH]
-    return on.Fault(kind, validation.storable(message, 2000), validation.storable(trace, 30_000))
+    return inputs.ErrorInfo(kind, validation.storable(message, 2000), validation.storable(trace, 30_000))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from orchestrator.authoring.definition import Definition
 from orchestrator.errors import DefinitionError, UnknownFlow, nearest
 from orchestrator.machine import position
-from orchestrator.machine.inputs import Unknown
+from orchestrator.machine.inputs import CodeMissing
 from orchestrator_stores.enums import Phase
 from orchestrator_stores.records import RunRow
 
@@ -47,28 +47,30 @@ class Registry:
             return known
         return next(filter(None, (source(run.flow, run.version) for source in self.sources)), None)
 
-    def plan(self, run: RunRow) -> Definition | None:
+    def find_exact(self, run: RunRow) -> Definition | None:
         """The run's definition, if this process can move it without loading its state."""
         definition = self.find(run)
         return definition if definition and definition.version == run.version and definition.find(run.step) else None
 
 
-def lacks(definition: Definition | None, run: RunRow) -> Unknown | None:
+def missing_code(definition: Definition | None, run: RunRow) -> CodeMissing | None:
     """What keeps a worker with this definition from the run's next attempt."""
     if definition is None:
-        return Unknown(f"A worker does not have the flow {run.flow!r}.")
+        return CodeMissing(f"A worker does not have the flow {run.flow!r}.")
     if definition.version < run.version:
-        return Unknown(f"A worker has version {definition.version} of {run.flow}, and this run needs {run.version}.")
-    if run.phase is Phase.UNWIND:
+        return CodeMissing(
+            f"A worker has version {definition.version} of {run.flow}, and this run needs {run.version}."
+        )
+    if run.phase is Phase.PLAN_COMPENSATION:
         needed = run.compensable or []
     elif run.phase is Phase.LEAVE and run.then:
         # A step that is only being left matters if it may have an on_exit, or must say what follows it.
         needed = [run.step] if position.owes_exit(run) or run.then["to"] in ("next", "repeat") else []
         needed += [run.then["step"]] if run.then["to"] == "goto" else []
-    elif run.phase is Phase.UNDO and not run.undo:
+    elif run.phase is Phase.COMPENSATE and not run.undo:
         needed = []
     elif definition.version > run.version and not definition.upgrades:
-        return Unknown(
+        return CodeMissing(
             f"Version {definition.version} of {run.flow} has no `upgrade` for this run of version {run.version}.",
             hopeless=True,
         )
@@ -76,11 +78,11 @@ def lacks(definition: Definition | None, run: RunRow) -> Unknown | None:
         needed = [run.step]
     for step in needed:
         if definition.find(step) is None:
-            return Unknown(f"A worker's {run.flow} has no step {step!r}; if it was renamed, say so with `was`.")
+            return CodeMissing(f"A worker's {run.flow} has no step {step!r}; if it was renamed, say so with `was`.")
     if name := _strange_message(definition, run):
-        return Unknown(f"A worker's {run.flow}.{run.step} does not wait for {name!r}, which this run has received.")
+        return CodeMissing(f"A worker's {run.flow}.{run.step} does not wait for {name!r}, which this run has received.")
     missing = definition.missing and definition.missing(run)
-    return Unknown(missing) if missing else None
+    return CodeMissing(missing) if missing else None
 
 
 def _strange_message(definition: Definition, run: RunRow) -> str | None:

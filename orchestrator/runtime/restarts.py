@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from orchestrator import validation
-from orchestrator.authoring.definition import Definition, Seed
+from orchestrator.authoring.definition import Definition, NewRun
 from orchestrator.errors import StepMisuse
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.new_runs import family_of, new_run
@@ -20,13 +20,13 @@ from orchestrator_stores.runs.rows import copy_run
 _KEPT = (*INHERITED, "hero_type", "hero_id", "hero_model", "run_key", "schedule", "scheduled_for")
 
 
-def seed_of(old: RunRow, plan: Definition, state: str) -> Seed:
+def seed_of(old: RunRow, definition: Definition, state: str) -> NewRun:
     home = old.home or {}
     queue, timeout, label = home.get("queue"), home.get("timeout"), home.get("label")
-    return Seed(plan, state, queue, old.priority, timeout, label, redacted=home.get("redacted", ()))
+    return NewRun(definition, state, queue, old.priority, timeout, label, redacted=home.get("redacted", ()))
 
 
-def fields_after(old: RunRow, plan: Definition, step: str | None, attempted: bool) -> dict[str, Any]:
+def fields_after(old: RunRow, definition: Definition, step: str | None, attempted: bool) -> dict[str, Any]:
     """The fields of a run that goes on from `old`: at `step`, or else in the visit that it ended at.
 
     `attempted` is whether that visit's body or `on_enter` was attempted, so that it has served its delay.
@@ -50,15 +50,15 @@ def fields_after(old: RunRow, plan: Definition, step: str | None, attempted: boo
         fields |= {"origin": origin, "visit": old.visit, "tick": old.tick, "step_no": old.step_no, "carried": carried}
         if attempted:
             fields.setdefault("phase", Phase.TICK)
-    elif carried and not _is_settled(old, plan, carried["step"]):
+    elif carried and not _is_settled(old, definition, carried["step"]):
         fields["carried"] = {**carried, "anew": True}
     return fields
 
 
-def _is_settled(old: RunRow, plan: Definition, step: str) -> bool:
+def _is_settled(old: RunRow, definition: Definition, step: str) -> bool:
     """True if the spawn at this step ended well or has been undone, so that naming a step asks for new children."""
     status = (old.interrupted or {}).get("status", old.status)  # from before its finalizer
-    return bool(status == Status.FINISHED) or (old.compensated and step in plan.compensable)
+    return bool(status == Status.FINISHED) or (old.compensated and step in definition.compensable)
 
 
 def notes(old: RunRow, new: RunRow, by: str | None) -> list[Entry]:
@@ -81,7 +81,7 @@ class Spawn:
         self.children: list[RunRow] = []
         self.history: list[Entry] = []
 
-    def add_new(self, seeds: Sequence[Seed]) -> None:
+    def add_new(self, seeds: Sequence[NewRun]) -> None:
         """A child that the run's carried spawn had too goes on from there, so that a finished one is not run again."""
         earlier: dict[str | None, deque[RunRow]] = defaultdict(deque)
         if self._parent.carried and self._parent.carried["step"] == self._parent.step:
@@ -91,9 +91,9 @@ class Spawn:
             if same := earlier.get(seed.digest):
                 self._add_continued(same.popleft(), seed.digest)
                 continue
-            plan = seed.definition
+            definition = seed.definition
             priority = self._parent.priority if seed.priority is None else seed.priority
-            first_state = {"state": seed.state, "version": plan.version} if plan.compensable else None
+            first_state = {"state": seed.state, "version": definition.version} if definition.compensable else None
             fields = self._place() | {"priority": priority, "seed_digest": seed.digest, "first_state": first_state}
             self.children.append(new_run(self._engine, seed, self._now, **fields))
 
@@ -143,14 +143,14 @@ class Spawn:
         return child
 
     def _continue(self, old: RunRow) -> RunRow:
-        plan = self._engine.patiently(lambda: self._engine.registry.find(old))
-        if plan is None:
+        definition = self._engine.patiently(lambda: self._engine.registry.find(old))
+        if definition is None:
             raise StepMisuse(f"This worker does not have the flow {old.flow!r} of child {old.id}.")
         first = old.first_state or {"state": old.state, "version": old.version}
         # What a compensated child did has been undone, so it begins anew, with new keys.
-        step = plan.first if old.compensated else None
-        fields = fields_after(old, plan, step, (old.id, old.visit) in self._attempted)
+        step = definition.first if old.compensated else None
+        fields = fields_after(old, definition, step, (old.id, old.visit) in self._attempted)
         place = self._place()
         fields |= {name: value for name, value in place.items() if name not in INHERITED}
         state, version = (first["state"], first["version"]) if old.compensated else (old.state, old.version)
-        return new_run(self._engine, seed_of(old, plan, state or ""), self._now, version=version, **fields)
+        return new_run(self._engine, seed_of(old, definition, state or ""), self._now, version=version, **fields)

@@ -16,12 +16,11 @@ from orchestrator.authoring.options import Event, Limit
 from orchestrator.authoring.results import Received, StepResult
 from orchestrator.durations import moment
 from orchestrator.errors import RetryLater, StateError, StepMisuse, StepTimeout
-from orchestrator.machine import inputs as on
-from orchestrator.machine import position
+from orchestrator.machine import inputs, position
 from orchestrator.runtime import delivery
 from orchestrator.runtime.current import current
 from orchestrator.runtime.engine import Engine
-from orchestrator.runtime.faults import fault_of
+from orchestrator.runtime.faults import error_info
 from orchestrator.runtime.restarts import Spawn
 from orchestrator.worker.context import StepContext
 from orchestrator.worker.rollbacks import rolled_back
@@ -58,29 +57,29 @@ class Attempt:
         self,
         engine: Engine,
         run: RunRow,
-        plan: Definition,
+        definition: Definition,
         spec: StepSpec,
         transaction: StepTransaction,
         began: float,
     ) -> None:
-        self.engine, self.run, self.plan, self.spec = engine, run, plan, spec
+        self.engine, self.run, self.definition, self.spec = engine, run, definition, spec
         self.transaction = transaction
         self.began = began
-        self.secrets = Secrets(run, plan.redacted)
-        self.ctx = StepContext(engine, run, plan, transaction, self.secrets)
+        self.secrets = Secrets(run, definition.redacted)
+        self.ctx = StepContext(engine, run, definition, transaction, self.secrets)
         self.state: Any = None
         self.message: InboxMessage | None = None
-        self.work: on.Work | None = None
+        self.work: inputs.AttemptOutput | None = None
         self.error: BaseException | None = None
         self._admitted = False
 
-    def perform(self) -> on.Report:
+    def perform(self) -> inputs.AttemptReport:
         if loss := self._after_a_loss():
             return loss
         token = current.set(self.ctx)
         try:
             report = self._load_and_run()
-            if isinstance(report, on.Returned | on.HookDone | on.Opened):
+            if isinstance(report, inputs.Returned | inputs.HookDone | inputs.Opened):
                 self._save()
             return report
         except BaseException as error:
@@ -90,90 +89,92 @@ class Attempt:
         finally:
             current.reset(token)
 
-    def _load_and_run(self) -> on.Report:
+    def _load_and_run(self) -> inputs.AttemptReport:
         self.ctx._hook = "load"
-        self.state = self.secrets.state = self.plan.codec.load(self.run.state or "", self.run.version)
+        self.state = self.secrets.state = self.definition.codec.load(self.run.state or "", self.run.version)
         self.ctx._hook = "prepare_session"
         self.engine.patiently(lambda: self.engine.host.begin_attempt(self.ctx, self.transaction))
         self.ctx._hook = "load"
         return self._due_code()
 
-    def _afresh(self) -> on.Report:
-        self.ctx = StepContext(self.engine, self.run, self.plan, self.transaction, self.secrets)
+    def _afresh(self) -> inputs.AttemptReport:
+        self.ctx = StepContext(self.engine, self.run, self.definition, self.transaction, self.secrets)
         current.set(self.ctx)
         return self._load_and_run()
 
-    def _after_a_loss(self) -> on.Report | None:
+    def _after_a_loss(self) -> inputs.AttemptReport | None:
         run, hook = self.run, position.pending_hook(self.run)
         if run.waived:
-            return on.Woke()
+            return inputs.NoCodeDue()
         if run.lost == "timeout":
             self.error = self._timeout()
-            return on.Raised(fault_of(self.error), hook, self.spec.retry.covers(self.error), recorded=True)
+            return inputs.Raised(error_info(self.error), hook, self.spec.retry.covers(self.error), recorded=True)
         if run.lost == "crashed" and self.spec.at_most_once and hook in (None, "on_enter", "after"):
             reason = (
                 f"{run.step} was interrupted, and runs at most once. Check whether its effect happened, then resume "
                 "the run to run it again, or skip or cancel."
             )
-            return on.Halted(reason, on.Fault("WorkerLost", "its attempt never reported"), "recovery")
+            return inputs.NeedsOperator(
+                reason, inputs.ErrorInfo("WorkerLost", "its attempt never reported"), "recovery"
+            )
         return None
 
-    def _due_code(self) -> on.Report:
+    def _due_code(self) -> inputs.AttemptReport:
         # By the claim's time, so that whoever finds this attempt lost can tell from the row what it was running.
         run, spec, now = self.run, self.spec, self.run.claimed_at or self.ctx.now
         if expired := position.expired(run, now):
             # Before any hook, whose writes would hold SQLite's one lock.
             self.engine.patiently(lambda: delivery.collect(self.engine, run))
-        if run.phase in position.IN_VISIT and not position.doomed(run) and (stop := self._reason_to_cancel()):
+        if run.phase in position.IN_VISIT and not position.is_ending(run) and (stop := self._reason_to_cancel()):
             return stop
         if position.respawns(run):
             return self._guard() or self._respawn()
-        if run.phase is Phase.ARRIVE:
-            return on.Arrived(self._time("delay", spec.delay))
+        if run.phase is Phase.COMPUTE_DELAY:
+            return inputs.DelayComputed(self._time("delay", spec.delay))
         if run.phase in (Phase.EXIT, Phase.RESET) and run.entered_at is None and self._skipped():
-            return on.Woke()  # so its lost attempt had not begun the body
-        if run.phase in (Phase.EXIT, Phase.RESET, Phase.UNDO):
+            return inputs.NoCodeDue()  # so its lost attempt had not begun the body
+        if run.phase in (Phase.EXIT, Phase.RESET, Phase.COMPENSATE):
             return self._hook(position.PHASE_HOOKS[run.phase])
         # A deploy may give a step something to wait for after the run has entered it.
         if run.entered_at is None or (spec.waits and run.awaits is None and run.phase is Phase.TICK):
             return self._entry()
         if position.events_changed(run, spec):
-            return on.EventsChanged(self._topics(keep=run.awaits or ()))
+            return inputs.EventsChanged(self._topics(keep=run.awaits or ()))
         if expired:
-            return on.Expired()
+            return inputs.Expired()
         if run.phase is Phase.ENTER:
             return self._hook("on_enter")
         if position.reminds(run, now):
             return self._hook("after")
-        if position.resting(run, now) and not position.signalled(run) and (spec.waits or not run.listening):
-            return on.Woke()
+        if position.body_not_due(run, now) and not position.signalled(run) and (spec.waits or not run.listening):
+            return inputs.NoCodeDue()
         self._open_message()
         return self._guard() or self._body()
 
-    def _reason_to_cancel(self) -> on.Report | None:
-        run, plan, engine = self.run, self.plan, self.engine
-        if run.hero_model and plan.needs_hero:
+    def _reason_to_cancel(self) -> inputs.AttemptReport | None:
+        run, definition, engine = self.run, self.definition, self.engine
+        if run.hero_model and definition.needs_hero:
             self.ctx._hook = "hero"
             if not engine.patiently(lambda: engine.host.hero_exists(engine.database, run, self.transaction)):
                 reason = f"Its hero, {run.hero_type} {run.hero_id}, has been deleted."
-                return on.Returned(StepResult("cancel", reason=reason), "hero")
-        if plan.cancel_if and (verdict := self._invoke("cancel_if", plan.cancel_if)):
+                return inputs.Returned(StepResult("cancel", reason=reason), "hero")
+        if definition.cancel_if and (verdict := self._invoke("cancel_if", definition.cancel_if)):
             if self.ctx._made:
                 raise StepMisuse(f"{run.flow}.cancel_if must return True, False or a reason, not a result.")
             reason = validation.storable(verdict) if isinstance(verdict, str) else f"{run.flow}.cancel_if was true."
-            return on.Returned(StepResult("cancel", reason=reason), "cancel_if")
+            return inputs.Returned(StepResult("cancel", reason=reason), "cancel_if")
         return None
 
-    def _entry(self) -> on.Report:
+    def _entry(self) -> inputs.AttemptReport:
         spec = self.spec
         if self.run.entered_at is None and self._skipped():
-            return on.Returned(StepResult("skip"), "skip_if")
+            return inputs.Returned(StepResult("skip"), "skip_if")
         if held := self._guard():
             return held
         if not spec.opens and self.run.phase is Phase.TICK:
             return self._body()
         deadline = None if spec.deadline is None else self._time("deadline", spec.deadline)
-        return on.Opened(deadline, self._topics())
+        return inputs.Opened(deadline, self._topics())
 
     def _skipped(self) -> bool:
         self.ctx._hook = "skip_if"
@@ -229,12 +230,12 @@ class Attempt:
         payload = payloads.load(adapter, message.payload, message.payload_info, self.secrets)
         self.ctx.signal = Received(message.name or "", payload)
 
-    def _guard(self) -> on.Report | None:
+    def _guard(self) -> inputs.AttemptReport | None:
         guard = self.spec.hooks.get("guard")
         result = self._call("guard", guard.code) if guard else None
-        return on.Returned(result, "guard", self.message) if result else None
+        return inputs.Returned(result, "guard", self.message) if result else None
 
-    def _body(self) -> on.Report:
+    def _body(self) -> inputs.AttemptReport:
         spec, result = self.spec, None
         if spec.limit and not self._admitted and (instead := self._admit(spec.limit)):
             return instead
@@ -246,12 +247,12 @@ class Attempt:
             raise StepMisuse(f"{self.ctx._where} is a branch, so it must return a result such as ctx.finish().")
         result = result or StepResult("done")
         if result.kind != "spawn":
-            return on.Returned(result, None, self.message)
+            return inputs.Returned(result, None, self.message)
         spawn = Spawn(self.engine, self.run, self.ctx.now, result.limit)
         spawn.add_new(result.children)
-        return on.Returned(result, None, self.message, spawn.children, spawn.history)
+        return inputs.Returned(result, None, self.message, spawn.children, spawn.history)
 
-    def _admit(self, limit: Limit) -> on.Report | None:
+    def _admit(self, limit: Limit) -> inputs.AttemptReport | None:
         self.ctx._hook = "limit"
         bucket = limits.Bucket(digest(limit.name, self._key(limit)), limit.concurrency, limit.starts, limit.period)
         # The admission writes the run's row. A guard's transaction that forbids that is undone, and run again after.
@@ -259,15 +260,15 @@ class Attempt:
             self.transaction._release()
         admission = self.engine.patiently(lambda: limits.admit(self.engine.database, self.run, bucket))
         if admission is None:  # taken over: the checkpoint will be refused too
-            return on.Throttled(None)
+            return inputs.Throttled(None)
         self.run.ticket = admission.ticket
         delivery.deliver(self.engine, admission.woken, in_worker=True)
         if not admission.started:
-            return on.Throttled(admission.not_before)
+            return inputs.Throttled(admission.not_before)
         self._admitted = True
         return self._afresh() if undone else None
 
-    def _respawn(self) -> on.Report:
+    def _respawn(self) -> inputs.AttemptReport:
         """The step that spawned has done its work, so a restart makes only its children again."""
         carried, spec = self.run.carried or {}, self.spec
         deadline = None if spec.deadline is None else self._time("deadline", spec.deadline)
@@ -275,17 +276,17 @@ class Attempt:
         spawn = Spawn(self.engine, self.run, self.ctx.now, carried["limit"])
         spawn.add_carried()
         result = StepResult("spawn", limit=carried["limit"], on_error=carried["on_error"])
-        return on.Respawned(on.Returned(result, None, None, spawn.children, spawn.history), deadline)
+        return inputs.Respawned(inputs.Returned(result, None, None, spawn.children, spawn.history), deadline)
 
-    def _hook(self, kind: str) -> on.Report:
+    def _hook(self, kind: str) -> inputs.AttemptReport:
         hooks, run = self.spec.hooks, self.run
         hook = next(iter(self.spec.reminders[run.reminded :]), None) if kind == "after" else hooks.get(kind)
         if hook is None:  # a deploy removed it
-            return on.HookDone(kind)
+            return inputs.HookDone(kind)
         result = self._call(kind, hook.code)
         if result is None or (result.kind == "done" and _RESULTS[kind] is _CLEANING):
-            return on.HookDone(kind, result.reason if result else None)
-        return on.Returned(result, kind)
+            return inputs.HookDone(kind, result.reason if result else None)
+        return inputs.Returned(result, kind)
 
     def _invoke(self, hook: str | None, code: Code) -> Any:
         self.ctx._hook, self.ctx._made = hook, []
@@ -320,12 +321,12 @@ class Attempt:
         ctx = self.ctx
         if not isinstance(ctx.step_no, int) or abs(ctx.step_no) >= 2**63:
             raise StepMisuse(f"{ctx._where} set ctx.step_no to {ctx.step_no!r}; it must be a whole number.")
-        state = self.plan.codec.dump(self.state)
+        state = self.definition.codec.dump(self.state)
         topics = self._topics(keep=self.spec.awaits or ()) if self.run.subscribed else None
         self.transaction.flush()
         if self._late():
             raise self._timeout()
-        self.work = on.Work(state, ctx.step_no, ctx._progress, ctx._output, topics)
+        self.work = inputs.AttemptOutput(state, ctx.step_no, ctx._progress, ctx._output, topics)
 
     def _late(self) -> bool:
         run = self.run
@@ -338,7 +339,7 @@ class Attempt:
     def _timeout(self) -> StepTimeout:
         return StepTimeout(f"it ran past its timeout of {self.run.timeout or 0:g} s")
 
-    def _failure(self, error: BaseException) -> on.Report:
+    def _failure(self, error: BaseException) -> inputs.AttemptReport:
         hook = self.ctx._hook
         if isinstance(error, SoftTimeLimitExceeded) or self._late():
             cause = error.__cause__ if isinstance(error, StepTimeout) else error
@@ -349,11 +350,11 @@ class Attempt:
         ):
             self.error = error
             return rolled_back(error, hook)
-        self.error, fault = error, fault_of(error)
+        self.error, fault = error, error_info(error)
         if isinstance(error, StepMisuse | StateError) or (hook == "load" and not isinstance(error, StepTimeout)):
             cause_text = (
                 fault.message if isinstance(error, StepMisuse | StateError) else f"Loading the state raised {fault}."
             )
-            return on.Halted(f"{cause_text} Deploy a fix and resume the run, or cancel it.", fault, hook)
+            return inputs.NeedsOperator(f"{cause_text} Deploy a fix and resume the run, or cancel it.", fault, hook)
         not_before = error.retry_after if isinstance(error, RetryLater) else 0.0
-        return on.Raised(fault, hook, self.spec.retry.covers(error), not_before=not_before)
+        return inputs.Raised(fault, hook, self.spec.retry.covers(error), not_before=not_before)

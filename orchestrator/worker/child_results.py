@@ -68,8 +68,8 @@ def _read_children(engine: Engine, brood: dict[str, Any], numbers: range) -> lis
 
 
 def _marked_names(engine: Engine, child: RunRow) -> list[str]:
-    plan = engine.registry.flows.get(child.flow)
-    return [*hidden_values.marked_in(child), *(plan.redacted if plan else ())]
+    definition = engine.registry.flows.get(child.flow)
+    return [*hidden_values.marked_in(child), *(definition.redacted if definition else ())]
 
 
 def _outcome(engine: Engine, child: RunRow, on_error: str, secrets: hidden_values.Secrets) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.authoring.definition import Definition, Seed, StepSpec
+from orchestrator.authoring.definition import Definition, NewRun, StepSpec
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.options import Limit, Retry
 from orchestrator.authoring.state import FlowCodec
@@ -66,15 +66,15 @@ def task_flow(engine: Engine) -> Definition:
     return _TaskDefinition(TASK_FLOW, 1, steps, "call", codec, missing=missing, source=TaskCall)
 
 
-def seed_of(engine: Engine, child: Any, where: str) -> Seed:
-    if isinstance(child, Seed):
+def seed_of(engine: Engine, child: Any, where: str) -> NewRun:
+    if isinstance(child, NewRun):
         return child
     if isinstance(child, Flow):
         try:
             definition = engine.registry.of_class(type(child))
         except UnknownFlow as error:
             raise StepMisuse(f"{where} cannot spawn it: {error}") from None
-        return Seed(definition, definition.codec.dump(child))
+        return NewRun(definition, definition.codec.dump(child))
     if not isinstance(child, signatures.Signature):
         raise StepMisuse(f"{where} spawns {type(child).__name__}; a child is a flow instance or a Celery signature.")
     try:
@@ -85,4 +85,4 @@ def seed_of(engine: Engine, child: Any, where: str) -> Seed:
     if call.rate:
         tasks = replace(tasks, first=_PACED + call.rate)
     state = tasks.codec.dump(TaskCall(task=call.task, arguments=call.arguments, time_limit=call.hard_limit))
-    return Seed(tasks, state, call.queue, call.priority, call.timeout, call.task, call.delay, headers=call.headers)
+    return NewRun(tasks, state, call.queue, call.priority, call.timeout, call.task, call.delay, headers=call.headers)

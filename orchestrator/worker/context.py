@@ -45,11 +45,11 @@ class StepContext:
     """
 
     def __init__(
-        self, engine: Engine, run: RunRow, plan: Definition, transaction: StepTransaction, secrets: Secrets
+        self, engine: Engine, run: RunRow, definition: Definition, transaction: StepTransaction, secrets: Secrets
     ) -> None:
         self._engine = engine
         self._run = run
-        self._plan = plan
+        self._definition = definition
         self._transaction = transaction
         self._secrets = secrets
         self._hook: str | None = None
@@ -173,9 +173,11 @@ class StepContext:
     def goto(self, step: Any) -> StepResult:
         """Visit a step, given by name or as `self.step`."""
         name = step if isinstance(step, str) else getattr(step, "name", getattr(step, "__name__", repr(step)))
-        spec = self._plan.find(name)
-        if spec is None or (spec.name == self._plan.finalizer and self._run.ending is None):
-            raise StepMisuse(f"{self._where} goes to {name!r}, which is not a step.{nearest(name, self._plan.targets)}")
+        spec = self._definition.find(name)
+        if spec is None or (spec.name == self._definition.finalizer and self._run.ending is None):
+            raise StepMisuse(
+                f"{self._where} goes to {name!r}, which is not a step.{nearest(name, self._definition.targets)}"
+            )
         return self._make(StepResult("goto", step=spec.name))
 
     def skip(self) -> StepResult:

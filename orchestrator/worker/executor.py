@@ -10,14 +10,13 @@ import sqlalchemy as sa
 
 from orchestrator.authoring.definition import Definition
 from orchestrator.errors import DatabaseUnavailable
-from orchestrator.machine import inputs as on
-from orchestrator.machine import position
-from orchestrator.machine.decide import COMPLETED, decide, keep_running
+from orchestrator.machine import inputs, position
+from orchestrator.machine.decide import COMPLETED, claim_next_step, decide
 from orchestrator.runtime import delivery
 from orchestrator.runtime.engine import Engine, log
-from orchestrator.runtime.faults import fault_of
+from orchestrator.runtime.faults import error_info
 from orchestrator.runtime.new_runs import arrival_of
-from orchestrator.runtime.registry import lacks
+from orchestrator.runtime.registry import missing_code
 from orchestrator.worker import masking
 from orchestrator.worker.attempt import Attempt
 from orchestrator.worker.rollbacks import rolled_back
@@ -105,59 +104,59 @@ class _Execution:
 
     def _advance(self, run: RunRow) -> tuple[Transition | None, BaseException | None]:
         engine = self.engine
-        plan = engine.patiently(lambda: engine.registry.find(run))
-        if unknown := lacks(plan, run):
+        definition = engine.patiently(lambda: engine.registry.find(run))
+        if unknown := missing_code(definition, run):
             return self._checkpoint(run, None, unknown), None
-        assert plan is not None
-        spec = plan.find(run.step)
+        assert definition is not None
+        spec = definition.find(run.step)
         if spec is None or _needs_no_code(run):
-            return self._checkpoint(run, plan, engine.patiently(lambda: self._bookkeeping(run, plan))), None
+            return self._checkpoint(run, definition, engine.patiently(lambda: self._bookkeeping(run, definition))), None
         with contextlib.closing(engine.host.step_transaction(self.database, run, spec)) as transaction:
-            attempt = Attempt(engine, run, plan, spec, transaction, self.step_began)
+            attempt = Attempt(engine, run, definition, spec, transaction, self.step_began)
             report = masking.perform(attempt)
-            if engine.before_checkpoint and isinstance(report, on.Returned | on.HookDone | on.Raised):
+            if engine.before_checkpoint and isinstance(report, inputs.Returned | inputs.HookDone | inputs.Raised):
                 engine.before_checkpoint()
             if attempt.work and transaction.used:
-                return self._checkpoint(run, plan, report, attempt.work, transaction), None
-        return self._checkpoint(run, plan, report, attempt.work), attempt.error
+                return self._checkpoint(run, definition, report, attempt.work, transaction), None
+        return self._checkpoint(run, definition, report, attempt.work), attempt.error
 
-    def _bookkeeping(self, run: RunRow, plan: Definition) -> on.Report:
-        if run.phase is Phase.SUCCEED:
+    def _bookkeeping(self, run: RunRow, definition: Definition) -> inputs.AttemptReport:
+        if run.phase is Phase.ACQUIRE_KEY:
             while True:
                 with self.database.connect() as connection:
-                    rivals = [other.id for other in schema_maps.rivals_of(connection, run)]
+                    rivals = [other.id for other in schema_maps.runs_with_key_of(connection, run)]
                 rivals = [rival for rival in rivals if rival != run.id]
                 if rivals or checkpoints.take_key(self.database, run):
                     run.unique_key = run.unique_key if rivals else run.wanted_key
-                    return on.Contested(rivals)
-        if run.phase is not Phase.UNWIND:
-            return on.Woke()
+                    return inputs.KeyChecked(rivals)
+        if run.phase is not Phase.PLAN_COMPENSATION:
+            return inputs.NoCodeDue()
         with self.database.connect() as connection:
-            effects = queries.latest_effects(connection, run.id, plan.compensable)
+            effects = queries.latest_effects(connection, run.id, definition.compensable)
         undo = {}
         for entry in effects:
-            if (spec := plan.find(entry.step)) and spec.name not in undo:
+            if (spec := definition.find(entry.step)) and spec.name not in undo:
                 key = position.idempotency_key(run, entry.visit, entry.tick or 0, entry.hook)
                 undo[spec.name] = {
                     "step": spec.name,
                     "completed": not entry.hook and entry.outcome in COMPLETED,
                     "key": key,
                 }
-        return on.Unwinding(list(undo.values()))
+        return inputs.CompensationPlanned(list(undo.values()))
 
     def _checkpoint(
         self,
         run: RunRow,
-        plan: Definition | None,
-        report: on.Report,
-        work: on.Work | None = None,
+        definition: Definition | None,
+        report: inputs.AttemptReport,
+        work: inputs.AttemptOutput | None = None,
         transaction: StepTransaction | None = None,
     ) -> Transition | None:
         """Commit the attempt's outcome, or return None if the fence refuses it. The step is never run again here."""
         doubtful: Transition | None = None
         failures = refusals = 0
         while True:
-            transition = self._decide(run, plan, report, work)
+            transition = self._decide(run, definition, report, work)
             self.engine.tell("checkpointing", transition)
             try:
                 if self._commit(transition, transaction):
@@ -172,8 +171,8 @@ class _Execution:
                 elif refuses_writes(error):
                     self._explain_wait(run, error, first=failures == 1)
                 elif work and (refusals := refusals + 1 if self._takes_other_writes(run) else 0) == _REFUSALS:
-                    reason = f"The database refuses this checkpoint: {fault_of(error)}. Fix that and resume the run."
-                    work, report = None, on.Halted(reason, fault_of(error), position.pending_hook(run))
+                    reason = f"The database refuses this checkpoint: {error_info(error)}. Fix that and resume the run."
+                    work, report = None, inputs.NeedsOperator(reason, error_info(error), position.pending_hook(run))
                 time.sleep(min(0.02 * failures**2, 0.5))
             fresh = self._reread(run)
             if fresh is None or fresh.fence != run.fence:
@@ -204,19 +203,30 @@ class _Execution:
             with contextlib.suppress(SoftTimeLimitExceeded):
                 return self.engine.patiently(self._read)
 
-    def _decide(self, run: RunRow, plan: Definition | None, report: on.Report, work: on.Work | None) -> Transition:
+    def _decide(
+        self,
+        run: RunRow,
+        definition: Definition | None,
+        report: inputs.AttemptReport,
+        work: inputs.AttemptOutput | None,
+    ) -> Transition:
         now, rules = self.database.estimate(), self.engine.rules
-        transition = decide(run, report, now, rules, plan, work)
-        if plan is None:
+        transition = decide(run, report, now, rules, definition, work)
+        if definition is None:
             return transition
-        if work and (arrival := arrival_of(transition.run, plan, now)):
-            transition = decide(run, report, now, rules, plan, work, arrival)
-        if plan.express and work and self._may_go_on(run, transition.run, plan) and transition.run.due_at == now:
-            keep_running(transition, now, rules)
+        if work and (arrival := arrival_of(transition.run, definition, now)):
+            transition = decide(run, report, now, rules, definition, work, arrival)
+        if (
+            definition.express
+            and work
+            and self._may_go_on(run, transition.run, definition)
+            and transition.run.due_at == now
+        ):
+            claim_next_step(transition, now, rules)
         return transition
 
-    def _may_go_on(self, run: RunRow, following: RunRow, plan: Definition) -> bool:
-        specs = (plan.find(run.step), plan.find(following.step))
+    def _may_go_on(self, run: RunRow, following: RunRow, definition: Definition) -> bool:
+        specs = (definition.find(run.step), definition.find(following.step))
         return (
             following.status is Status.READY
             and following.queue == run.queue
@@ -237,7 +247,9 @@ class _Execution:
 
 
 def _needs_no_code(run: RunRow) -> bool:
-    return run.phase in (Phase.SUCCEED, Phase.LEAVE, Phase.UNWIND) or (run.phase is Phase.UNDO and not run.undo)
+    return run.phase in (Phase.ACQUIRE_KEY, Phase.LEAVE, Phase.PLAN_COMPENSATION) or (
+        run.phase is Phase.COMPENSATE and not run.undo
+    )
 
 
 def _outcome(transition: Transition, error: BaseException | None) -> Outcome:

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from orchestrator import redaction
-from orchestrator.machine import inputs as on
+from orchestrator.machine import inputs
 from orchestrator.runtime import logs
-from orchestrator.runtime.faults import fault_of
+from orchestrator.runtime.faults import error_info
 from orchestrator.worker.attempt import Attempt
 from orchestrator.worker.children import TASK_FLOW
 from orchestrator_stores.records import RunRow
 
 
-def perform(attempt: Attempt) -> on.Report:
+def perform(attempt: Attempt) -> inputs.AttemptReport:
     """Perform an attempt with its log masked, and return its report without redacted values."""
     logs.hide(attempt.secrets)
     report = attempt.perform()
@@ -25,10 +25,10 @@ def perform(attempt: Attempt) -> on.Report:
     return _scrubbed(attempt, report)
 
 
-def _keep_hidden(attempt: Attempt, report: on.Report) -> None:
+def _keep_hidden(attempt: Attempt, report: inputs.AttemptReport) -> None:
     """Note on the run, and on its new children, the redacted values that they hold outside marked fields."""
     secrets, result = attempt.secrets, None
-    if isinstance(report, on.Returned):
+    if isinstance(report, inputs.Returned):
         result = report.result.value
         secrets.pass_on(report.children)
         for child in report.children:
@@ -43,25 +43,25 @@ def _mark_arguments(child: RunRow) -> None:
         child.home = {**(child.home or {}), "redacted": ["arguments"]}
 
 
-def _scrubbed(attempt: Attempt, report: on.Report) -> on.Report:
+def _scrubbed(attempt: Attempt, report: inputs.AttemptReport) -> inputs.AttemptReport:
     names, hidden = attempt.secrets.names, attempt.secrets.texts()
 
-    def clean(fault: on.Fault) -> on.Fault:
-        return on.Fault(
+    def clean(fault: inputs.ErrorInfo) -> inputs.ErrorInfo:
+        return inputs.ErrorInfo(
             fault.type, redaction.scrub(fault.message, hidden), redaction.scrub(fault.traceback or "", hidden)
         )
 
-    if attempt.error and (clean(fault := fault_of(attempt.error)) != fault or _repr_quotes(attempt.error, hidden)):
+    if attempt.error and (clean(fault := error_info(attempt.error)) != fault or _repr_quotes(attempt.error, hidden)):
         attempt.error = redaction.RedactedError(str(clean(fault))).with_traceback(attempt.error.__traceback__)
     if attempt.work and attempt.work.output:
         output = redaction.mask(json.loads(attempt.work.output), names, hidden)
         attempt.work = replace(attempt.work, output=json.dumps(output))
     match report:
-        case on.Raised() | on.RolledBack():
+        case inputs.Raised() | inputs.RolledBack():
             return replace(report, fault=clean(report.fault))
-        case on.Halted():
+        case inputs.NeedsOperator():
             return replace(report, fault=clean(report.fault), reason=redaction.scrub(report.reason, hidden))
-        case on.Returned(result) if result.reason:
+        case inputs.Returned(result) if result.reason:
             return replace(report, result=replace(result, reason=redaction.scrub(result.reason, hidden)))
     return report
 

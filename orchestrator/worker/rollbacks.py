@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from orchestrator import validation
-from orchestrator.machine.inputs import Fault, RolledBack
+from orchestrator.machine.inputs import ErrorInfo, RolledBack
 from orchestrator.machine.rollbacks import CONFLICT
 from orchestrator_stores.application.isolation import find_conflict
 from orchestrator_stores.db.outages import cause_of, is_disk_full
@@ -14,4 +14,4 @@ def rolled_back(error: BaseException, hook: str | None) -> RolledBack:
     conflict = find_conflict(error)
     kind = CONFLICT if conflict else "TransactionLost"
     message = validation.storable(cause_of(conflict or error) or type(error).__name__, 500)
-    return RolledBack(Fault(kind, message), hook, conflict is not None, is_disk_full(error))
+    return RolledBack(ErrorInfo(kind, message), hook, conflict is not None, is_disk_full(error))

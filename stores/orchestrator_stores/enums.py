@@ -29,9 +29,9 @@ LIVE = (Status.READY, Status.RUNNING, Status.WAITING, Status.PAUSED)
 class Phase(StrEnum):
     """The part of a step's visit that the run's next task will do."""
 
-    SUCCEED = "succeed"  # take the hero or key over from the run that this one replaces
-    ARRIVE = "arrive"  # work out the step's delay
-    OPEN = "open"  # fix the deadline and subscribe to events
+    ACQUIRE_KEY = "succeed"  # take the hero or key over from the run that this one replaces
+    COMPUTE_DELAY = "arrive"  # work out the step's delay
+    OPEN_WAIT = "open"  # fix the deadline and subscribe to events
     ENTER = "enter"  # on_enter
     TICK = "tick"  # the step's body
     REMIND = "remind"  # retry a reminder
@@ -39,8 +39,8 @@ class Phase(StrEnum):
     LEAVE = "leave"  # go where `then` says; set by processes that lack the flow's code
     EXIT = "exit"  # on_exit
     RESET = "reset"  # on_reset
-    UNWIND = "unwind"  # find in the history what to compensate
-    UNDO = "undo"  # one compensation
+    PLAN_COMPENSATION = "unwind"  # find in the history what to compensate
+    COMPENSATE = "undo"  # one compensation
 
 
 class InboxKind(StrEnum):

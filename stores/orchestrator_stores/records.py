@@ -28,7 +28,7 @@ class RunRow:
     created_at: datetime
     updated_at: datetime
     status: Status = Status.READY
-    phase: Phase = Phase.ARRIVE
+    phase: Phase = Phase.COMPUTE_DELAY
     label: str | None = None
     visit: int = 1
     tick: int = 0

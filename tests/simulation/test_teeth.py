@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from orchestrator.machine import position
-from orchestrator.machine.builder import Draft
+from orchestrator.machine.builder import TransitionBuilder
 from orchestrator.runtime import restarts
 from orchestrator.worker import executor
 from orchestrator_stores.db.schema import inbox
@@ -86,7 +86,7 @@ def forget_a_crash(patch, world):
 
 
 def take_a_second_click(patch, world):
-    patch(Draft, "_discard", lambda self, names: None)
+    patch(TransitionBuilder, "_discard", lambda self, names: None)
     patch(position, "takes", lambda run, name, visit: True)
 
 

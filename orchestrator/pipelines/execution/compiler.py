@@ -120,7 +120,7 @@ class Compiled:
         """During a deploy, a worker without a handler leaves the task to one that has it."""
         place = track.places.get(run.step)
         task = place and (place.closes or place).task
-        if not task or run.phase in (Phase.LEAVE, Phase.UNDO, Phase.UNWIND):
+        if not task or run.phase in (Phase.LEAVE, Phase.COMPENSATE, Phase.PLAN_COMPENSATION):
             return None
         own = [task] if isinstance(task, HandlerTask) else []
         for each in task.finalize if (run.then or {}).get("status") else (*own, *task.pre, *task.post, *task.finalize):

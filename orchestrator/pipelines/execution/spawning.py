@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.authoring.definition import Seed
+from orchestrator.authoring.definition import NewRun
 from orchestrator.authoring.results import LargeResults
 from orchestrator.client import starting
 from orchestrator.errors import InvalidInput, InvalidTransition, StaleSignal, UnknownFlow
@@ -30,7 +30,7 @@ MAX_DEPTH = 20
 _STATES_PER_SPAWN = 8
 
 
-def children(compiled: Compiled, place: Place, job: Job, scope: Scope, ctx: StepContext) -> list[Seed]:
+def children(compiled: Compiled, place: Place, job: Job, scope: Scope, ctx: StepContext) -> list[NewRun]:
     task = place.task
     if isinstance(task, Subflow):
         return [_subflow(compiled, task, job, scope)]
@@ -55,16 +55,16 @@ def children(compiled: Compiled, place: Place, job: Job, scope: Scope, ctx: Step
 
 def _branches(
     compiled: Compiled, place: Place, job: Job, bindings: list[dict[str, Any]], queue: str | None
-) -> Iterator[Seed]:
+) -> Iterator[NewRun]:
     spelt = [(unicodedata.normalize("NFC", name), name, value) for name, value in job.names.items()]
     for track in place.tracks:
         definition = compiled.definitions[track.flow]
         shared = {name: value for normal, name, value in spelt if normal in track.reads}
         for own in bindings:
-            yield Seed(definition, definition.codec.dump(Job(shared | own, depth=job.depth)), queue)
+            yield NewRun(definition, definition.codec.dump(Job(shared | own, depth=job.depth)), queue)
 
 
-def _subflow(compiled: Compiled, task: Subflow, job: Job, scope: Scope) -> Seed:
+def _subflow(compiled: Compiled, task: Subflow, job: Job, scope: Scope) -> NewRun:
     catalog, (target, inputs) = compiled.catalog, task.target(scope)
     engine = catalog.engine
     if job.depth >= MAX_DEPTH:
@@ -82,7 +82,7 @@ def _subflow(compiled: Compiled, task: Subflow, job: Job, scope: Scope) -> Seed:
         raise TaskRefused(f"Cannot start {shown(target)}. {error}") from None
 
 
-def _celery_task(compiled: Compiled, track: Track, task: CeleryTask, scope: Scope) -> Seed:
+def _celery_task(compiled: Compiled, track: Track, task: CeleryTask, scope: Scope) -> NewRun:
     engine = compiled.catalog.engine
     # The allow list may have shrunk since the pipeline was saved.
     compiled.catalog.handlers.check_celery_task(task.task)

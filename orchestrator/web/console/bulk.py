@@ -103,7 +103,7 @@ def _choose(
     """Those of the rows that the action fits."""
     fitting = {run.id: run for run in rows if run.status in statuses and action in actions.available(call.engine, run)}
     if action == "cancel":  # a run that is ending can be cancelled only by force, on its own page
-        fitting = {run.id: run for run in fitting.values() if not position.doomed(run)}
+        fitting = {run.id: run for run in fitting.values() if not position.is_ending(run)}
     targets = actions.select_among(call.engine, action, list(fitting.values()), which)
     return [Chosen(fitting[target.run_id], target) for target in targets]
 

@@ -34,7 +34,7 @@ class ChildPage(NamedTuple):
     items: dict[str, tuple[int | None, str]]
 
 
-def page_of(call: Call, run: RunRow, plan: Definition | None) -> ChildPage | None:
+def page_of(call: Call, run: RunRow, definition: Definition | None) -> ChildPage | None:
     latest = run.brood["visit"] if run.brood and run.brood["parent"] == run.id else None
     visit = whole_number(call.query, "spawn") or latest
     if visit is None:
@@ -46,7 +46,7 @@ def page_of(call: Call, run: RunRow, plan: Definition | None) -> ChildPage | Non
         rows = browsing.children(connection, run.id, visit, status, min(start, 2**31 - 1), PAGE)
         counts = browsing.child_counts(connection, run.id, visit)
         small = browsing.read_small_runs(connection, [row.id for row in rows], _LARGEST_STATE)
-    given = {child.id: _given(child.masked(), plan) for child in reading.snapshots(call.engine, small)}
+    given = {child.id: _given(child.masked(), definition) for child in reading.snapshots(call.engine, small)}
     items = {row.id: (row.child_no, given.get(row.id, "")) for row in rows}
     return ChildPage(visit, counts, status, start, listing.presentable(call.engine, rows), items)
 

@@ -23,21 +23,21 @@ _ALWAYS = {
     "cancel": "A cancelled run runs no more steps, only its hooks and compensations. This cannot be undone.",
     "restart": "A new run begins from the last state. The old one stays as it ended.",
 }
-_HOOK_NAMES = {Phase.EXIT: "on_exit", Phase.RESET: "on_reset", Phase.REMIND: "reminder", Phase.UNDO: "undoing"}
+_HOOK_NAMES = {Phase.EXIT: "on_exit", Phase.RESET: "on_reset", Phase.REMIND: "reminder", Phase.COMPENSATE: "undoing"}
 _NAMED_PARENTS = 5
 
 
 def of_one(call: Call, action: str, run: RunRow) -> list[str]:
-    plan = call.engine.registry.find(run)
+    definition = call.engine.registry.find(run)
     sentences = [_ALWAYS[action]]
     if action == "pause":
         sentences += _pausing(run)
     elif action == "resume":
-        sentences += _resuming(run, plan)
+        sentences += _resuming(run, definition)
     elif action == "skip":
-        sentences += _skipping(run, plan)
+        sentences += _skipping(run, definition)
     elif action == "cancel":
-        sentences += [*_cancelling(run, plan), *_failing_parents(call.engine, [run])]
+        sentences += [*_cancelling(run, definition), *_failing_parents(call.engine, [run])]
     else:
         sentences += [*_restarting(run), *_old_versions(call, [run])]
     return sentences
@@ -66,9 +66,9 @@ def of_many(call: Call, action: str, runs: Sequence[RunRow]) -> list[str]:
     return sentences
 
 
-def skipped_part(run: RunRow, plan: Definition | None) -> str:
+def skipped_part(run: RunRow, definition: Definition | None) -> str:
     """What a skip would pass over: the step, or one of its hooks."""
-    step = title_of(plan, run.step)
+    step = title_of(definition, run.step)
     return f"the {_HOOK_NAMES[run.phase]} of {step}" if run.phase in _HOOK_NAMES else step
 
 
@@ -80,8 +80,8 @@ def _live_children(number: int) -> str:
     return counted(number, "live child", "live children")
 
 
-def _repeats_an_effect(run: RunRow, plan: Definition | None) -> bool:
-    spec = plan.find(run.step) if plan else None
+def _repeats_an_effect(run: RunRow, definition: Definition | None) -> bool:
+    spec = definition.find(run.step) if definition else None
     in_its_code = run.phase in (Phase.ENTER, Phase.TICK, Phase.REMIND)
     return spec is not None and spec.at_most_once and in_its_code and run.paused_from == "attempt"
 
@@ -93,38 +93,38 @@ def _pausing(run: RunRow) -> Iterator[str]:
         yield "Its parent waits for it meanwhile."
 
 
-def _resuming(run: RunRow, plan: Definition | None) -> Iterator[str]:
-    if _repeats_an_effect(run, plan):
-        yield f"{title_of(plan, run.step)} runs again, and must not run twice. If its effect happened, skip it instead."
+def _resuming(run: RunRow, definition: Definition | None) -> Iterator[str]:
+    if _repeats_an_effect(run, definition):
+        yield f"{title_of(definition, run.step)} runs again, and must not run twice. If its effect happened, skip it instead."
     elif is_paused_on_purpose(run):
         yield "It was paused on purpose, and not by an error."
     if children := position.live_children(run):
         yield f"Going on at a step that you choose cancels its {_live_children(children)}."
 
 
-def _skipping(run: RunRow, plan: Definition | None) -> Iterator[str]:
-    spec = plan.find(run.step) if plan else None
+def _skipping(run: RunRow, definition: Definition | None) -> Iterator[str]:
+    spec = definition.find(run.step) if definition else None
     children = position.live_children(run)
     if children and run.phase is not Phase.REMIND:
         yield f"This cancels its {_live_children(children)}, and any children of those."
-    if run.phase is Phase.UNDO:
-        yield f"What {title_of(plan, run.step)} did stays done. The other compensations still run."
+    if run.phase is Phase.COMPENSATE:
+        yield f"What {title_of(definition, run.step)} did stays done. The other compensations still run."
     elif run.phase is Phase.REMIND:
         yield "Only the reminder is skipped, and the wait goes on."
     elif run.phase not in _HOOK_NAMES and spec:
         if position.has_mail(run):
             yield "A signal has come for this step, and the step will not read it."
         if spec.next:
-            yield f"The next step is {title_of(plan, spec.next)}."
+            yield f"The next step is {title_of(definition, spec.next)}."
         else:
             yield "This is the last step, so the run ends."
 
 
-def _cancelling(run: RunRow, plan: Definition | None) -> Iterator[str]:
-    if position.doomed(run):
+def _cancelling(run: RunRow, definition: Definition | None) -> Iterator[str]:
+    if position.is_ending(run):
         yield "It is ending already. Force ends it now, and what it has not yet undone stays done."
     elif run.compensable:
-        steps = ", ".join(title_of(plan, step) for step in reversed(run.compensable))
+        steps = ", ".join(title_of(definition, step) for step in reversed(run.compensable))
         yield f"These steps are undone, if they have run: {steps}."
     if children := position.live_children(run):
         yield f"This cancels its {_live_children(children)}, and any children of those."

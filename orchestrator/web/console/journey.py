@@ -52,7 +52,7 @@ def _moves(
     for stride in forward:
         if stride.source:
             yield ended_at if stride.step == finalizer else stride.source, stride.step
-    if last and run.visit > last.last_visit and run.phase is not Phase.UNDO:
+    if last and run.visit > last.last_visit and run.phase is not Phase.COMPENSATE:
         yield ended_at if here == finalizer else last.step, here
     if run.status.ended:
         yield last.step if last and last.last_visit > run.visit else here, END
@@ -84,7 +84,7 @@ def _mark(run: RunRow, here: bool, strides: Sequence[Stride]) -> Mark:
 
 
 def _doing(run: RunRow) -> str:
-    if run.phase is Phase.UNDO:
+    if run.phase is Phase.COMPENSATE:
         return "paused while undoing" if run.status is Status.PAUSED else "undoing"
     if run.status is Status.WAITING and run.awaits:
         return "waiting for " + ", ".join(run.awaits)

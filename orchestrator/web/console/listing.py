@@ -103,7 +103,7 @@ def runs_page(call: Call) -> Response:
     engine, given, before = call.engine, filters_of(call), call.query.get("before")
     found, rows = find(engine, search_of(call, given, before), PAGE)
     flows = engine.registry.flows
-    plans = [flows[given["flow"]]] if given.get("flow") in flows else flows.values()
+    definitions = [flows[given["flow"]]] if given.get("flow") in flows else flows.values()
     return call.page(
         "runs.html",
         given=given,
@@ -111,7 +111,7 @@ def runs_page(call: Call) -> Response:
         found=found,
         runs=presentable(engine, rows),
         flows=flow_names(engine),
-        steps=sorted({step for plan in plans for step in plan.steps}),
+        steps=sorted({step for definition in definitions for step in definition.steps}),
         statuses=_STATUSES,
         periods=PERIODS,
         causes=CAUSES,

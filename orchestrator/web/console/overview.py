@@ -33,13 +33,15 @@ class Standing:
     """One flow's runs. `steps` counts the live ones by step and status, in the order of the steps."""
 
     name: str
-    plan: Definition | None
+    definition: Definition | None
     counts: dict[str, int]
     crowds: list[tuple[Status, Crowd]]
 
     @property
     def steps(self) -> dict[str, Counter[str]]:
-        found: dict[str, Counter[str]] = {name: Counter() for name in (self.plan.steps if self.plan else ())}
+        found: dict[str, Counter[str]] = {
+            name: Counter() for name in (self.definition.steps if self.definition else ())
+        }
         for status, crowd in self.crowds:
             found.setdefault(crowd.step, Counter())[status] += crowd.size
         return found
@@ -68,10 +70,10 @@ def _standing(engine: Engine, name: str, now: datetime) -> Standing:
             if counts[status]
             for crowd in browsing.crowds(connection, name, status.value, listing.cutoffs(engine, now))
         ]
-    plan = engine.registry.flows.get(name)
-    if plan is None and crowds:
-        plan = next(map(engine.registry.find, listing.latest(engine, name, 1)), None)
-    return Standing(name, plan, counts, crowds)
+    definition = engine.registry.flows.get(name)
+    if definition is None and crowds:
+        definition = next(map(engine.registry.find, listing.latest(engine, name, 1)), None)
+    return Standing(name, definition, counts, crowds)
 
 
 def _troubles(engine: Engine, flows: list[Standing]) -> tuple[list[Trouble], int]:
@@ -118,25 +120,25 @@ def flow_page(call: Call) -> Response:
     engine, name = call.engine, validation.name(call.path["name"], "A flow's name")
     flow = _standing(engine, name, call.now)
     rows = listing.latest(engine, name, 10)
-    flow.plan = flow.plan or next(map(engine.registry.find, rows), None)
-    if not rows and not flow.plan:
+    flow.definition = flow.definition or next(map(engine.registry.find, rows), None)
+    if not rows and not flow.definition:
         raise UnknownFlow(f"There is no flow named {name!r}, and no run of one.")
     troubles, groups = _troubles(engine, [flow])
     return call.page(
         "flow.html",
         flow=flow,
-        drawing=flow.plan and outline(flow.plan, flow.steps),
+        drawing=flow.definition and outline(flow.definition, flow.steps),
         troubles=troubles,
         groups=groups,
         runs=listing.presentable(engine, rows),
     )
 
 
-def outline(plan: Definition, steps: dict[str, Counter[str]]) -> Drawing:
+def outline(definition: Definition, steps: dict[str, Counter[str]]) -> Drawing:
     """A flow's graph, with the live runs at each step."""
-    graph = graph_of(plan)
+    graph = graph_of(definition)
     marks = dict.fromkeys((START, END), Mark("outline", ""))
-    for name in graph.nodes.keys() & plan.steps:
+    for name in graph.nodes.keys() & definition.steps:
         if here := steps.get(name):
             text = ", ".join(f"{size:,} {status}" for status, size in here.most_common())
             marks[name] = Mark(Status.PAUSED if here[Status.PAUSED] else here.most_common(1)[0][0], text)

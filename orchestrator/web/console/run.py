@@ -55,7 +55,7 @@ def run_page(call: Call, status: int = 200, problem: str | None = None) -> Respo
     with engine.database.connect() as connection:
         last_entry = interventions.last_entry_ids(connection, [run_id]).get(run_id, 0)
     row = reading.load(engine, run_id)
-    plan = engine.registry.find(row)
+    definition = engine.registry.find(row)
     whole = reading.snapshots(engine, [row])[0]
     with engine.database.connect() as connection:
         stretch = _stretch(connection, call, row)
@@ -75,23 +75,23 @@ def run_page(call: Call, status: int = 200, problem: str | None = None) -> Respo
         problem=problem,
         run=whole.masked(),
         row=row,
-        plan=plan,
+        definition=definition,
         pipeline=naming.id_in(row.flow) if naming.is_job(row.flow) or naming.is_branch(row.flow) else None,
         parent=next(iter(relatives), None),
-        drawing=journey.drawing_of(row, plan, strides),
+        drawing=journey.drawing_of(row, definition, strides),
         stretch=stretch,
-        moments=timeline.moments(whole, plan, entries, call.now, latest=stretch.latest),
-        children=children.page_of(call, row, plan),
+        moments=timeline.moments(whole, definition, entries, call.now, latest=stretch.latest),
+        children=children.page_of(call, row, definition),
         page_size=children.PAGE,
         dialogs=_dialogs(call, row, last_entry, restarting),
-        skipped_part=consequences.skipped_part(row, plan),
-        doomed=position.doomed(row),
+        skipped_part=consequences.skipped_part(row, definition),
+        doomed=position.is_ending(row),
         restarting=restarting,
         restarted=restarted,
-        signals=_signals(row, plan),
+        signals=_signals(row, definition),
         answers=answers,
         refilled=call.form.get("name") if same_question else None,
-        sent=sent if plan and sent in plan.signals and not problem else None,
+        sent=sent if definition and sent in definition.signals and not problem else None,
     )
 
 
@@ -130,12 +130,12 @@ def _stretch(connection: sa.Connection, call: Call, run: RunRow) -> Stretch:
     return Stretch(found[-ENTRIES:], not more, before is None)
 
 
-def _signals(run: RunRow, plan: Definition | None) -> dict[str, list[forms.Field]]:
+def _signals(run: RunRow, definition: Definition | None) -> dict[str, list[forms.Field]]:
     """Those that this visit waits for, but for one that has come and is yet to be read."""
     return {
-        name: forms.fields_of(plan.signals[name])
+        name: forms.fields_of(definition.signals[name])
         for name, mailbox in (run.awaits or {}).items()
-        if plan and name in plan.signals and position.takes(run, name, run.visit)
+        if definition and name in definition.signals and position.takes(run, name, run.visit)
         if mailbox or name not in (run.mail or {})
     }
 

@@ -53,12 +53,12 @@ def _rerun(call: Call, job: RunRow, target: RunTarget) -> str:
 
 def _signal(call: Call, run: RunRow) -> str:
     """Returns the signal's name. It is refused if the visit is over, or if another signal has come in the meantime."""
-    name, plan = call.form.get("name", ""), call.engine.registry.find(run)
+    name, definition = call.form.get("name", ""), call.engine.registry.find(run)
     visit, answers = whole_number(call.form, "visit"), whole_number(call.form, "answers")
     if visit is None or answers is None:
         raise InvalidInput("The form does not say which question it answers. Load the page again.")
     payload = None
-    if plan and name in plan.signals:
-        payload = forms.payload_of(forms.fields_of(plan.signals[name]), call.form)
+    if definition and name in definition.signals:
+        payload = forms.payload_of(forms.fields_of(definition.signals[name]), call.form)
     signalling.signal(call.engine, run.id, name, payload, None, visit, None, by=call.by, answers=answers)
     return name

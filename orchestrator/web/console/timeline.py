@@ -48,7 +48,7 @@ class Moment(NamedTuple):
 
 
 def moments(
-    run: Run, plan: Definition | None, entries: Sequence[HistoryEntry], now: datetime, *, latest: bool
+    run: Run, definition: Definition | None, entries: Sequence[HistoryEntry], now: datetime, *, latest: bool
 ) -> list[Moment]:
     """`latest` says that nothing comes after these entries, so that a wait without an end still goes on."""
     entries = run.masked_history(entries)
@@ -65,7 +65,7 @@ def moments(
         hook = None if entry.hook in _BOOKKEEPING else entry.hook
         if run.flow.startswith(PREFIX):
             hook = _PIPELINE_HOOKS.get(hook or "", hook)
-        title, word, note = _words(run, plan, entry, going_on=end is now)
+        title, word, note = _words(run, definition, entry, going_on=end is now)
         if entry.outcome == "spawned" and (unfinished := _unfinished_spawn(run, entry, entries)):
             word, tone = unfinished
         found.append(Moment(entry, title, word, note, tone, hook, start, seconds, left, width))
@@ -86,10 +86,10 @@ def _unfinished_spawn(run: Run, spawn: HistoryEntry, entries: Sequence[HistoryEn
     return None
 
 
-def _words(run: Run, plan: Definition | None, entry: HistoryEntry, going_on: bool) -> tuple[str, str, str | None]:
+def _words(run: Run, definition: Definition | None, entry: HistoryEntry, going_on: bool) -> tuple[str, str, str | None]:
     """What it is about, what happened, and a note. An entry's `detail` means something else for each outcome."""
-    step, outcome, detail = title_of(plan, entry.step), entry.outcome, entry.detail
-    word, target = _WORDS.get(outcome, outcome), title_of(plan, detail or "")
+    step, outcome, detail = title_of(definition, entry.step), entry.outcome, entry.detail
+    word, target = _WORDS.get(outcome, outcome), title_of(definition, detail or "")
     if entry.kind == "signal":
         return f"Signal {detail}", word, None
     if outcome in ("restarted", "continues"):

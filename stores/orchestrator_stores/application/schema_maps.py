@@ -110,20 +110,20 @@ def unique_key(flow: str, hero_type: str | None, hero_id: str | None, key: str |
     return digest(flow, hero_type, hero_id, key, *scope(schema_map))
 
 
-def rivals(connection: sa.Connection, key: str, key_without_map: str) -> list[RunRow]:
+def runs_with_key(connection: sa.Connection, key: str, key_without_map: str) -> list[RunRow]:
     """The live runs that hold or wait for a unique key, oldest first.
 
     A run of version 0.1.0 may be any tenant's, so it counts for all of them until it ends.
     """
-    found = checkpoints.rivals(connection, key)
+    found = checkpoints.runs_with_key(connection, key)
     if key_without_map != key:
-        found += [run for run in checkpoints.rivals(connection, key_without_map) if run.schema_map is None]
+        found += [run for run in checkpoints.runs_with_key(connection, key_without_map) if run.schema_map is None]
     return sorted(found, key=lambda run: run.id)
 
 
-def rivals_of(connection: sa.Connection, run: RunRow) -> list[RunRow]:
-    """The `rivals` for the key that a replacing run waits for, including that run."""
+def runs_with_key_of(connection: sa.Connection, run: RunRow) -> list[RunRow]:
+    """The `runs_with_key` for the key that a replacing run waits for, including that run."""
     wanted = run.wanted_key or ""
     if not scope(run.schema_map):
-        return checkpoints.rivals(connection, wanted)
-    return rivals(connection, wanted, unique_key(run.flow, run.hero_type, run.hero_id, run.run_key, None))
+        return checkpoints.runs_with_key(connection, wanted)
+    return runs_with_key(connection, wanted, unique_key(run.flow, run.hero_type, run.hero_id, run.run_key, None))

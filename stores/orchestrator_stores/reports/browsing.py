@@ -105,7 +105,7 @@ class Search:
     low: str | None = None
     high: str | None = None
 
-    def plan(self) -> tuple[list[_Lane], list[sa.ColumnElement[bool]]]:
+    def definition(self) -> tuple[list[_Lane], list[sa.ColumnElement[bool]]]:
         """The lanes of the most telling index, and what is left to check in their rows."""
         given = {f.name: value for f in fields(self) if f.name in runs.c and (value := getattr(self, f.name))}
         statuses = [str(status) for status in self.statuses]
@@ -132,7 +132,7 @@ class Found(NamedTuple):
 
 
 def search(connection: sa.Connection, which: Search, limit: int) -> Found:
-    lanes, rest = which.plan()
+    lanes, rest = which.definition()
     most = WINDOW
     if which.cause:
         trouble, cutoffs = which.cause

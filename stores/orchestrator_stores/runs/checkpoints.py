@@ -28,7 +28,7 @@ _SUBSCRIBE = subscriptions.insert()
 _UNSUBSCRIBE = subscriptions.delete().where(subscriptions.c.run_id == sa.bindparam("run"))
 _READ = {True: sa.select(*WITH_STATE).where(_THIS_RUN), False: sa.select(*WITHOUT_STATE).where(_THIS_RUN)}
 _LOCK = {wait: _READ[False].with_for_update(skip_locked=not wait) for wait in (True, False)}
-_RIVALS = sa.select(*WITH_STATE).where(
+_WITH_KEY = sa.select(*WITH_STATE).where(
     sa.or_(runs.c.unique_key == sa.bindparam("identity"), runs.c.wanted_key == sa.bindparam("identity"))
 )
 
@@ -60,9 +60,9 @@ def lock(connection: sa.Connection, run_id: str, *, wait: bool = True) -> RunRow
     return read_run(row) if row else None
 
 
-def rivals(connection: sa.Connection, key: str) -> list[RunRow]:
+def runs_with_key(connection: sa.Connection, key: str) -> list[RunRow]:
     """The live runs that hold a hero or key, or wait to take it over, oldest first."""
-    return sorted(map(read_run, connection.execute(_RIVALS, {"identity": key})), key=lambda run: run.id)
+    return sorted(map(read_run, connection.execute(_WITH_KEY, {"identity": key})), key=lambda run: run.id)
 
 
 def take_key(database: Database, run: RunRow) -> bool:
