@@ -29,9 +29,9 @@ from orchestrator.errors import ConfigurationError, DefinitionError
 from orchestrator.maintenance import repair
 from orchestrator.maintenance.in_process import in_process_worker
 from orchestrator.maintenance.scheduling import add_schedule
-from orchestrator.maintenance.threads import Attendant
+from orchestrator.maintenance.threads import MaintenanceThreads
 from orchestrator.runtime.engine import Engine
-from orchestrator.runtime.integration import Host
+from orchestrator.runtime.integration import Integration
 from orchestrator.runtime.observers import Listening, RunEvent
 from orchestrator.runtime.transactions import step_of
 from orchestrator.settings import read_settings
@@ -79,13 +79,13 @@ class Orchestrator:
                 "This Celery application already has an Orchestrator. Register every flow with it."
             )
         read_settings(settings)
-        host = _host(app, database, django)
+        integration = _integration(app, database, django)
         self.app = app or embedded.memory_app()
-        self.engine = engine = Engine(self.app, host, settings, None if app else embedded.private_queue())
+        self.engine = engine = Engine(self.app, integration, settings, None if app else embedded.private_queue())
         engine.registry.built_in[TASK_FLOW] = task_flow(engine)
         engine.registry.sources.append(self._find_pipeline)
         engine.schedule_sources.append(self._pipeline_schedules)
-        Installation(self.app, partial(execute, engine), partial(Attendant, engine), self._modules)
+        Installation(self.app, partial(execute, engine), partial(MaintenanceThreads, engine), self._modules)
         self.app.flows = self
 
     def _modules(self) -> list[str]:
@@ -105,7 +105,7 @@ class Orchestrator:
         """Check a flow and make it known. Use it as a class decorator, in a module that workers import."""
         definition = compile_flow(cls, lambda: self.engine.bounds)
         for spec in definition.steps.values():
-            if problem := self.engine.host.check(definition.name, spec):
+            if problem := self.engine.integration.check(definition.name, spec):
                 raise DefinitionError(problem)
         refuse_rival_limits([*self.engine.registry.flows.values(), definition])
         self.engine.registry.add(definition)
@@ -145,7 +145,7 @@ class Orchestrator:
         ... def choose_tenant(session, ctx):
         ...     session.execute(text("SELECT set_config('app.tenant', :tenant, true)"), dict(ctx.context))
         """
-        self.engine.host.set_session_hook(hook)
+        self.engine.integration.set_session_hook(hook)
         return hook
 
     # Pipelines. Their code is imported only once an application, or a saved pipeline, calls for it.
@@ -270,10 +270,10 @@ class Orchestrator:
 
     async def _call_async(self, call: Callable[..., T], options: dict[str, Any]) -> T:
         session = options.pop("session", None)
-        host, hero = self.engine.host, options.get("hero")
-        if session is None and host.session_of(hero) is None and (ctx := step_of(self.engine)):
-            session = host.session_in_step(ctx)
-        return await host.call_async(lambda sync: call(session=sync, **options), session, hero)
+        integration, hero = self.engine.integration, options.get("hero")
+        if session is None and integration.session_of(hero) is None and (ctx := step_of(self.engine)):
+            session = integration.session_in_step(ctx)
+        return await integration.call_async(lambda sync: call(session=sync, **options), session, hero)
 
     # Reading.
 
@@ -395,12 +395,12 @@ def _has_pipelines_extra() -> bool:
     return all(importlib.util.find_spec(name) for name in ("simpleeval", "ruamel", "ruamel.yaml"))
 
 
-def _host(app: Celery | None, database: Target | None, django: str | None) -> Host:
+def _integration(app: Celery | None, database: Target | None, django: str | None) -> Integration:
     if django is not None:
         if database is not None:
             raise ConfigurationError("Give either a database or django=, not both.")
-        host: Host = importlib.import_module("orchestrator.contrib.django").DjangoHost(django)
-        return host
+        integration: Integration = importlib.import_module("orchestrator.contrib.django").DjangoIntegration(django)
+        return integration
     if database is None and app is None:
         database = f"sqlite:///{Path('orchestrator.db').resolve()}"
     elif database is None and app is not None:
@@ -410,4 +410,4 @@ def _host(app: Celery | None, database: Target | None, django: str | None) -> Ho
             "An Orchestrator with a Celery application needs a database that all of its workers share. Pass its URL, "
             "or first set orchestrator_database in Celery's configuration or ORCHESTRATOR_DATABASE."
         )
-    return Host(database)
+    return Integration(database)

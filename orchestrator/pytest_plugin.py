@@ -30,7 +30,7 @@ def flow_harness(request: pytest.FixtureRequest) -> Iterator[Harness]:
     with contextlib.suppress(pytest.FixtureLookupError):
         database = request.getfixturevalue("flow_database")
     flows = _orchestrator(request)
-    for fixture in flows.engine.host.pytest_fixtures:
+    for fixture in flows.engine.integration.pytest_fixtures:
         request.getfixturevalue(fixture)
     with Harness(flows, database) as harness:
         yield harness

@@ -104,7 +104,7 @@ def to_filter(engine: Engine, given: Filters) -> queries.Filter:
         raise InvalidInput("since is a datetime without a time zone. Give it a tzinfo, such as UTC.")
     if since is not None and not isinstance(since, datetime):
         since = engine.database.now() - timedelta(seconds=seconds(since, "since"))
-    hero = None if given.get("hero") is None else engine.host.identify(given["hero"])
+    hero = None if given.get("hero") is None else engine.integration.identify(given["hero"])
     texts = {
         "flow": engine.registry.of_class(flow).name if isinstance(flow, type) else flow,
         "step": given.get("step"),
@@ -118,7 +118,7 @@ def to_filter(engine: Engine, given: Filters) -> queries.Filter:
         parent_id=None if given.get("parent") is None else run_id_of(given["parent"]),
         statuses=statuses,
         since=since,
-        tenant=engine.host.schema_map(None, given.get("hero")),
+        tenant=engine.integration.schema_map(None, given.get("hero")),
     )
 
 

@@ -87,7 +87,7 @@ def start(
     fields: dict[str, Any] = {"context": context, "run_key": None if key is None else validation.key(key, "key")}
     exclusive = (hero is not None or key is not None) and on_duplicate != "allow"
     if hero is not None:
-        found = engine.host.identify(hero)
+        found = engine.integration.identify(hero)
         fields |= {"hero_type": found.type, "hero_id": found.id, "hero_model": found.model}
     fields["schema_map"] = schema_map_of(engine, session, hero)
     policy = on_duplicate if exclusive else "allow"

@@ -23,7 +23,7 @@ def in_process_worker(engine: Engine, concurrency: int) -> Iterator[None]:
     reachable = engine.reachable
 
     def wake() -> None:
-        engine.outbox.send([Probe(queues[0], None, engine.database.estimate().isoformat())])
+        engine.sender.send([Probe(queues[0], None, engine.database.estimate().isoformat())])
 
     engine.has_worker = True
     try:

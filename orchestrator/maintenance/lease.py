@@ -19,7 +19,7 @@ class Lease:
         self._engine, self._worker = engine, worker
         self._id = validation.new_run_id()
         # A pool that steps cannot exhaust. Each heartbeat is test enough of its connection.
-        self._database = engine.host.database(ping_after=2 * engine.settings.heartbeat)
+        self._database = engine.integration.database(ping_after=2 * engine.settings.heartbeat)
         self._since: datetime | None = None
         self._renewed = self._steady_since = float("-inf")
         self.leaving = False

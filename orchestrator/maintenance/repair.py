@@ -130,7 +130,7 @@ def _resend(engine: Engine, report: _Repair) -> None:
         for run in batch:
             now = engine.database.now()
             # One at a time, since the broker may refuse one run's queue and take the rest.
-            if report.dry_run or engine.outbox.send([message_for(run, now)]):
+            if report.dry_run or engine.sender.send([message_for(run, now)]):
                 late = (now - (run.due_at or now)).total_seconds()
                 when = f"It has been due for {late:.0f} s" if late >= 0 else f"It is due in {-late:.0f} s"
                 why = "and its message may be lost" if run.sends else "and no message had been sent"

@@ -74,7 +74,7 @@ class Resender:
                 for queue in (due.overdue_queues(connection, now) if queues is None else queues)
                 for priority in due.overdue_priorities(connection, queue, now)
             ]
-        self._engine.outbox.send(probes)
+        self._engine.sender.send(probes)
 
     def _resend_behind(self, probe: Probe) -> None:
         engine, sent_at = self._engine, datetime.fromisoformat(probe.sent_at)

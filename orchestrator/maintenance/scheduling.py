@@ -119,7 +119,7 @@ class Scheduler:
         except DatabaseUnavailable:
             raise
         except Exception as error:
-            self._engine.unclassified(doing, error)
+            self._engine.log_unexpected(doing, error)
 
     def _refresh_stored(self) -> None:
         """Asking costs a query, so an idle worker does it seldom; but none fires on the strength of an old answer."""

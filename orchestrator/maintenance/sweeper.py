@@ -63,7 +63,7 @@ class Sweeper:
         with self._stage("tidy up"):
             if self._worker.connected and self._every("tidy", _TIDY_EVERY):
                 recovery.resume_parked(engine, self._lease.queues, self._worker.name)
-                if tidy(engine):
+                if delete_expired(engine):
                     del self._last["tidy"]
         return more
 
@@ -75,7 +75,7 @@ class Sweeper:
             if isinstance(error, DatabaseUnavailable):
                 # An outage ends the sweep. A statement that always times out must not keep the rest from running.
                 self._engine.database.ping()
-            self._engine.unclassified(doing, error)
+            self._engine.log_unexpected(doing, error)
 
     def _every(self, what: str, interval: float) -> bool:
         now = time.monotonic()
@@ -106,7 +106,7 @@ class Sweeper:
                     due.explain_attempt(engine.database, run, reason)
 
 
-def tidy(engine: Engine) -> bool:
+def delete_expired(engine: Engine) -> bool:
     """Delete what has outlived its use. True if ended runs are left over."""
     database, settings = engine.database, engine.settings
     now, keep_events = database.now(), timedelta(seconds=settings.keep_events)

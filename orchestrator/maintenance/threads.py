@@ -15,7 +15,7 @@ from orchestrator_tasks.forks import between_forks
 from orchestrator_tasks.worker import Worker
 
 
-class Attendant:
+class MaintenanceThreads:
     def __init__(self, engine: Engine, worker: Worker) -> None:
         self._engine = engine
         self._lease = Lease(engine, worker)
@@ -37,7 +37,7 @@ class Attendant:
         missing = [
             *celery_internals.missing(engine.app),
             *billiard_internals.missing(),
-            *engine.host.missing_internals(),
+            *engine.integration.missing_internals(),
         ]
         if missing:
             raise ConfigurationError(
@@ -84,6 +84,6 @@ class Attendant:
             except (Exception, SystemExit) as error:
                 pause = min(interval, 1.0)
                 if not isinstance(error, OrchestratorError):
-                    self._engine.unclassified(f"run the {name}", error)
+                    self._engine.log_unexpected(f"run the {name}", error)
                 elif complaint is None:
                     log.error("The %s is waiting. %s", name, complaint := error)

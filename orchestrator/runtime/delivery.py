@@ -52,7 +52,7 @@ def deliver(engine: Engine, run_ids: Iterable[str], *, in_worker: bool = False, 
         try:
             line |= dict.fromkeys(_deliver_to(engine, run_id, in_worker, wait))
         except Exception as error:
-            engine.unclassified(f"deliver to run {run_id}", error)
+            engine.log_unexpected(f"deliver to run {run_id}", error)
             if not _postpone(engine, run_id):
                 return
 
@@ -141,7 +141,7 @@ def broadcast(engine: Engine, event_id: int, *, in_worker: bool = False) -> None
     try:
         reached = events.route(engine.database, event_id)
     except Exception as error:
-        engine.unclassified(f"route event {event_id}", error)
+        engine.log_unexpected(f"route event {event_id}", error)
     else:
         deliver(engine, reached, in_worker=in_worker)
 

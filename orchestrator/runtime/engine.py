@@ -17,7 +17,7 @@ from orchestrator.authoring.state import Bounds
 from orchestrator.authoring.timetables import Schedule
 from orchestrator.errors import DatabaseUnavailable, InvalidInput
 from orchestrator.machine.builder import Rules, resend_time
-from orchestrator.runtime.integration import Host
+from orchestrator.runtime.integration import Integration
 from orchestrator.runtime.logs import Logs
 from orchestrator.runtime.observers import Observer
 from orchestrator.runtime.registry import Registry
@@ -26,7 +26,7 @@ from orchestrator_stores.db.database import Database
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import due
 from orchestrator_tasks import headers, routing
-from orchestrator_tasks.messages import Message, Probe
+from orchestrator_tasks.messages import Probe, StepMessage
 from orchestrator_tasks.publisher import Publisher
 
 log = logging.getLogger("orchestrator")
@@ -38,25 +38,27 @@ EAGER_ADVICE = (
 )
 
 
-class Outbox(Protocol):
-    def send(self, messages: Sequence[Message | Probe]) -> int:
+class MessageSender(Protocol):
+    def send(self, messages: Sequence[StepMessage | Probe]) -> int:
         """Returns how many were sent before the first failure."""
 
-    def send_promptly(self, messages: Sequence[Message]) -> None: ...
+    def send_promptly(self, messages: Sequence[StepMessage]) -> None: ...
 
 
 class Engine:
     """Everything here is made on first use, since an application may be configured after its import."""
 
-    def __init__(self, app: Celery, host: Host, given: Mapping[str, Any], private_queue: str | None) -> None:
+    def __init__(
+        self, app: Celery, integration: Integration, given: Mapping[str, Any], private_queue: str | None
+    ) -> None:
         self.app = app
-        self.host = host
+        self.integration = integration
         self.private_queue = private_queue  # in embedded mode, where every message goes
         self.registry = Registry()
         self.observers: list[Observer] = [Logs()]
         self.schedules: dict[str, Schedule] = {}
         self.schedule_sources: list[Callable[[], Iterable[Schedule]]] = []  # each call is a query
-        self.outbox: Outbox = Publisher(app, lambda count: self.tell("publish_failed", count), private_queue)
+        self.sender: MessageSender = Publisher(app, lambda count: self.tell("publish_failed", count), private_queue)
         self.reachable = private_queue is None  # whether a message sent from this process can reach a worker
         self.simulated = False  # under the harness, where waiting would be for ever
         self.has_worker = False
@@ -74,7 +76,7 @@ class Engine:
 
     @cached_property
     def database(self) -> Database:
-        return self.host.database(max_connections=self.settings.max_connections)
+        return self.integration.database(max_connections=self.settings.max_connections)
 
     @cached_property
     def _rules(self) -> dict[bool, Rules]:
@@ -121,7 +123,7 @@ class Engine:
             except Exception:
                 log.exception("An observer failed in %s", what)
 
-    def unclassified(self, doing: str, error: BaseException) -> None:
+    def log_unexpected(self, doing: str, error: BaseException) -> None:
         """Log an error from work that the sweeper will do again."""
         if isinstance(error, DatabaseUnavailable):
             log.warning("Could not %s. %s", doing, error)
@@ -132,7 +134,7 @@ class Engine:
     def send(self, runs: Iterable[RunRow], *, in_worker: bool = False) -> None:
         now = self.database.estimate()
         if messages := [message_for(run, now) for run in runs]:
-            (self.outbox.send if in_worker else self.outbox.send_promptly)(messages)
+            (self.sender.send if in_worker else self.sender.send_promptly)(messages)
 
     def announce_start(self, runs: Sequence[RunRow], *, in_worker: bool = False) -> None:
         """Only ever after the commit. Listeners hear first, or a quick worker could tell them of a step before."""
@@ -167,7 +169,7 @@ class Engine:
         if transition.children:
             self.announce_start(transition.children, in_worker=in_worker)
 
-    def patiently(self, action: Callable[[], T]) -> T:
+    def retry_during_outage(self, action: Callable[[], T]) -> T:
         """Wait out a database outage, for a worker that holds a run. Giving up would make its attempt a crash."""
         pause = 0.05
         while True:
@@ -180,7 +182,7 @@ class Engine:
                 pause = min(pause * 2, 1.0)
 
 
-def message_for(run: RunRow, now: datetime) -> Message:
+def message_for(run: RunRow, now: datetime) -> StepMessage:
     countdown = max(((run.due_at or now) - now).total_seconds(), 0.0)
     label = run.label or run.flow
-    return Message(run.id, run.fence, label, run.queue, run.priority, countdown, run.timeout, run.headers)
+    return StepMessage(run.id, run.fence, label, run.queue, run.priority, countdown, run.timeout, run.headers)

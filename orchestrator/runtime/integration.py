@@ -47,7 +47,7 @@ class Joined:
     after_commit: Callable[[Callable[[], None]], None]
 
 
-class Host:
+class Integration:
     pytest_fixtures: tuple[str, ...] = ()  # what `flow_harness` needs set up first
     session_hook_may_yield = False
 

@@ -117,7 +117,7 @@ class Spawn:
                 self._attempted = lineage.attempted(connection, unfinished)
             return [(child.seed_digest, run) for child, run in zip(children, latest, strict=True)]
 
-        return self._engine.patiently(read)
+        return self._engine.retry_during_outage(read)
 
     def _place(self, *, takes_slot: bool = True) -> dict[str, Any]:
         held = False
@@ -143,7 +143,7 @@ class Spawn:
         return child
 
     def _continue(self, old: RunRow) -> RunRow:
-        definition = self._engine.patiently(lambda: self._engine.registry.find(old))
+        definition = self._engine.retry_during_outage(lambda: self._engine.registry.find(old))
         if definition is None:
             raise StepMisuse(f"This worker does not have the flow {old.flow!r} of child {old.id}.")
         first = old.first_state or {"state": old.state, "version": old.version}

@@ -61,7 +61,7 @@ class Writing:
                 try:
                     action()
                 except Exception as error:
-                    self._engine.unclassified("dispatch after a commit", error)
+                    self._engine.log_unexpected("dispatch after a commit", error)
 
 
 def step_of(engine: Engine) -> Any:
@@ -72,7 +72,7 @@ def step_of(engine: Engine) -> Any:
 
 def schema_map_of(engine: Engine, session: Any, hero: Any = None) -> str | None:
     """The schema map of the caller's session or hero, or else that of the step that is calling."""
-    if found := engine.host.schema_map(session, hero):
+    if found := engine.integration.schema_map(session, hero):
         return found
     step = step_of(engine)
     return step._run.schema_map if step else NO_MAP
@@ -80,14 +80,16 @@ def schema_map_of(engine: Engine, session: Any, hero: Any = None) -> str | None:
 
 def started_here(engine: Engine, run_id: str) -> bool:
     """Whether the transaction that calls join without being asked to, such as Django's, has started this run."""
-    return any(isinstance(unit, Writing) and run_id in unit.started for unit in engine.host.pending(engine.database))
+    return any(
+        isinstance(unit, Writing) and run_id in unit.started for unit in engine.integration.pending(engine.database)
+    )
 
 
 @contextmanager
 def viewing(engine: Engine, session: Any) -> Iterator[Writing]:
     """Where a read is made: in the caller's transaction if that is given or may hold writes, else apart from any."""
     ctx = step_of(engine)
-    if session is not None or engine.host.pending(engine.database) or (ctx and ctx._transaction.used):
+    if session is not None or engine.integration.pending(engine.database) or (ctx and ctx._transaction.used):
         with writing(engine, session, one_statement=True) as unit:
             yield unit
     else:
@@ -99,10 +101,10 @@ def viewing(engine: Engine, session: Any) -> Iterator[Writing]:
 def writing(engine: Engine, session: Any, hero: Any = None, *, one_statement: bool = False) -> Iterator[Writing]:
     database = engine.database
     if session is None and hero is not None:
-        session = engine.host.session_of(hero)
+        session = engine.integration.session_of(hero)
     if session is None and (ctx := step_of(engine)):
-        session = engine.host.session_in_step(ctx)
-    with engine.host.join(database, session, hero) as joined:
+        session = engine.integration.session_in_step(ctx)
+    with engine.integration.join(database, session, hero) as joined:
         if joined:
             off_the_loop(database.now)
             unit = Writing(engine, joined.connection, joined=True)

@@ -15,7 +15,7 @@ from orchestrator.errors import ConfigurationError, InvalidInput
 from orchestrator.facade import Orchestrator
 from orchestrator.maintenance import deployed_events, recovery
 from orchestrator.maintenance.scheduling import Scheduler
-from orchestrator.maintenance.sweeper import tidy
+from orchestrator.maintenance.sweeper import delete_expired
 from orchestrator.runtime import delivery
 from orchestrator.runtime.observers import Listening, RunEvent
 from orchestrator.snapshots import Run
@@ -25,7 +25,7 @@ from orchestrator_stores.db.connections import Target
 from orchestrator_stores.enums import Status
 from orchestrator_stores.runs import due
 from orchestrator_stores.workers import Report, WorkerRow
-from orchestrator_tasks.messages import Message, Probe
+from orchestrator_tasks.messages import Probe, StepMessage
 from orchestrator_tasks.step_task import run_here
 from orchestrator_tasks.time_limits import with_default_timeout
 
@@ -61,7 +61,7 @@ class Harness:
         self._target = database
         self._max_ticks = max_ticks
         self._ticks = 0
-        self._queue: list[tuple[datetime, int, Message]] = []
+        self._queue: list[tuple[datetime, int, StepMessage]] = []
         self._order = itertools.count()
         self._recover_at: datetime | None = None
         self._scheduler = Scheduler(self._engine)
@@ -73,13 +73,13 @@ class Harness:
             raise ConfigurationError("This Orchestrator already has a harness or a worker in this process.")
         with contextlib.ExitStack() as stack:
             scratch = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/flows.db"
-            database = stack.enter_context(engine.host.testing(self._target, scratch, clock=lambda: self.now))
+            database = stack.enter_context(engine.integration.testing(self._target, scratch, clock=lambda: self.now))
             observer = Listening(self.events.append)
             engine.observers.append(observer)
             stack.callback(engine.observers.remove, observer)
             for name, value in {
                 "database": database,
-                "outbox": self,
+                "sender": self,
                 "reachable": True,
                 "simulated": True,
             }.items():
@@ -97,13 +97,13 @@ class Harness:
         self._stack.close()
 
     @property
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[StepMessage]:
         """What is in the queue, in the order that it will run."""
         return [message for _, _, message in self._queue]
 
     def tick(self) -> bool:
         """Run one due message. False if there was none."""
-        if self._engine.host.pending(self._engine.database):
+        if self._engine.integration.pending(self._engine.database):
             raise ConfigurationError(
                 "A worker would not see what this atomic() block has started or sent. Move the harness after it."
             )
@@ -128,7 +128,7 @@ class Harness:
             self.now = min(self._next_time() or until, until)
             self._drain()
         if self._engine.settings.retention:
-            tidy(self._engine)
+            delete_expired(self._engine)
 
     def jump(self, duration: Duration) -> None:
         """Move the clock forward and run nothing, as if every worker were down."""
@@ -162,7 +162,7 @@ class Harness:
 
         self._engine.before_checkpoint = die
 
-    def deliver(self, message: Message) -> None:
+    def deliver(self, message: StepMessage) -> None:
         """Hand a message to a worker now, whether or not it is due or has been delivered before."""
         try:
             outcome = run_here(self._engine.app, message, _WORKER)
@@ -172,16 +172,16 @@ class Harness:
         else:
             self.errors += [outcome.error] if outcome.error else []
 
-    def send(self, messages: Sequence[Message | Probe]) -> int:
+    def send(self, messages: Sequence[StepMessage | Probe]) -> int:
         for message in messages:
-            if isinstance(message, Message):
+            if isinstance(message, StepMessage):
                 message = with_default_timeout(self._engine.app, message)
                 bisect.insort(
                     self._queue, (self.now + timedelta(seconds=message.countdown), next(self._order), message)
                 )
         return len(messages)
 
-    def send_promptly(self, messages: Sequence[Message]) -> None:
+    def send_promptly(self, messages: Sequence[StepMessage]) -> None:
         self.send(messages)
 
     def _report(self, listed_at: datetime) -> None:

@@ -93,7 +93,7 @@ class Attempt:
         self.ctx._hook = "load"
         self.state = self.secrets.state = self.definition.codec.load(self.run.state or "", self.run.version)
         self.ctx._hook = "prepare_session"
-        self.engine.patiently(lambda: self.engine.host.begin_attempt(self.ctx, self.transaction))
+        self.engine.retry_during_outage(lambda: self.engine.integration.begin_attempt(self.ctx, self.transaction))
         self.ctx._hook = "load"
         return self._due_code()
 
@@ -124,7 +124,7 @@ class Attempt:
         run, spec, now = self.run, self.spec, self.run.claimed_at or self.ctx.now
         if expired := position.expired(run, now):
             # Before any hook, whose writes would hold SQLite's one lock.
-            self.engine.patiently(lambda: delivery.collect(self.engine, run))
+            self.engine.retry_during_outage(lambda: delivery.collect(self.engine, run))
         if run.phase in position.IN_VISIT and not position.is_ending(run) and (stop := self._reason_to_cancel()):
             return stop
         if position.respawns(run):
@@ -155,7 +155,9 @@ class Attempt:
         run, definition, engine = self.run, self.definition, self.engine
         if run.hero_model and definition.needs_hero:
             self.ctx._hook = "hero"
-            if not engine.patiently(lambda: engine.host.hero_exists(engine.database, run, self.transaction)):
+            if not engine.retry_during_outage(
+                lambda: engine.integration.hero_exists(engine.database, run, self.transaction)
+            ):
                 reason = f"Its hero, {run.hero_type} {run.hero_id}, has been deleted."
                 return inputs.Returned(StepResult("cancel", reason=reason), "hero")
         if definition.cancel_if and (verdict := self._invoke("cancel_if", definition.cancel_if)):
@@ -223,7 +225,7 @@ class Attempt:
                 return inbox.next_held(connection, self.run.id, list(self.run.awaits or ()))
 
         self.ctx._hook = "signal"
-        message = self.message = self.engine.patiently(read)
+        message = self.message = self.engine.retry_during_outage(read)
         if message is None:
             raise StateError("A signal that was delivered is missing from orchestrator_inbox.")
         adapter = next((wait.adapter for wait in self.spec.waits if wait.name == message.name), None)
@@ -258,7 +260,7 @@ class Attempt:
         # The admission writes the run's row. A guard's transaction that forbids that is undone, and run again after.
         if undone := self.transaction.blocks_run_writes:
             self.transaction._release()
-        admission = self.engine.patiently(lambda: limits.admit(self.engine.database, self.run, bucket))
+        admission = self.engine.retry_during_outage(lambda: limits.admit(self.engine.database, self.run, bucket))
         if admission is None:  # taken over: the checkpoint will be refused too
             return inputs.Throttled(None)
         self.run.ticket = admission.ticket
@@ -290,11 +292,11 @@ class Attempt:
 
     def _invoke(self, hook: str | None, code: Code) -> Any:
         self.ctx._hook, self.ctx._made = hook, []
-        self.engine.patiently(lambda: self.transaction.prepare(hook))
+        self.engine.retry_during_outage(lambda: self.transaction.prepare(hook))
         value = code(self.state, self.ctx)
         if inspect.isawaitable(value):
             left = self.run.timeout and max(self.run.timeout - (time.monotonic() - self.began), 0)
-            value = self.engine.host.run_async(self.ctx, value, left)
+            value = self.engine.integration.run_async(self.ctx, value, left)
         return value
 
     def _call(self, hook: str | None, code: Code) -> StepResult | None:

@@ -28,12 +28,12 @@ def child_results(engine: Engine, brood: dict[str, Any], secrets: hidden_values.
             return queries.child_sizes(connection, brood["parent"], brood["visit"])
 
     def read(numbers: range) -> list[Any]:
-        children = engine.patiently(lambda: _read_children(engine, brood, numbers))
+        children = engine.retry_during_outage(lambda: _read_children(engine, brood, numbers))
         if len(children) != len(numbers):
             raise NonRetryable(_PRUNED)
         return [_outcome(engine, child, brood["on_error"], secrets) for child in children]
 
-    sizes = engine.patiently(measure)
+    sizes = engine.retry_during_outage(measure)
     if len(sizes) != brood["total"]:
         raise NonRetryable(_PRUNED)
     for child in sizes:

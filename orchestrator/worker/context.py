@@ -93,14 +93,14 @@ class StepContext:
     @property
     def session(self) -> Session:
         """A SQLAlchemy session whose writes commit with the checkpoint, or not at all."""
-        return self._engine.patiently(lambda: self._transaction.session)
+        return self._engine.retry_during_outage(lambda: self._transaction.session)
 
     @cached_property
     def hero(self) -> Any:
         """The hero's row, loaded in the step's transaction; or its `(type, id)` pair; or None."""
         run = self._run
         if run.hero_model:
-            return self._engine.host.load_hero(run, self._transaction)
+            return self._engine.integration.load_hero(run, self._transaction)
         return (run.hero_type, run.hero_id) if run.hero_type else None
 
     @cached_property

@@ -27,18 +27,18 @@ from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import checkpoints, due, queries
 from orchestrator_stores.runs.rows import copy_run
-from orchestrator_tasks.step_task import Delivery, Outcome, SoftTimeLimitExceeded
+from orchestrator_tasks.step_task import Outcome, ReceivedStep, SoftTimeLimitExceeded
 
 _EXPRESS_FOR = 1.0
 _REFUSALS = 10
 
 
-def execute(engine: Engine, received: Delivery) -> Outcome:
+def execute(engine: Engine, received: ReceivedStep) -> Outcome:
     return _Execution(engine, received).run()
 
 
 class _Execution:
-    def __init__(self, engine: Engine, received: Delivery) -> None:
+    def __init__(self, engine: Engine, received: ReceivedStep) -> None:
         self.engine, self.database, self.received = engine, engine.database, received
         self.began = self.step_began = time.monotonic()
 
@@ -104,14 +104,16 @@ class _Execution:
 
     def _advance(self, run: RunRow) -> tuple[Transition | None, BaseException | None]:
         engine = self.engine
-        definition = engine.patiently(lambda: engine.registry.find(run))
+        definition = engine.retry_during_outage(lambda: engine.registry.find(run))
         if unknown := missing_code(definition, run):
             return self._checkpoint(run, None, unknown), None
         assert definition is not None
         spec = definition.find(run.step)
         if spec is None or _needs_no_code(run):
-            return self._checkpoint(run, definition, engine.patiently(lambda: self._bookkeeping(run, definition))), None
-        with contextlib.closing(engine.host.step_transaction(self.database, run, spec)) as transaction:
+            return self._checkpoint(
+                run, definition, engine.retry_during_outage(lambda: self._bookkeeping(run, definition))
+            ), None
+        with contextlib.closing(engine.integration.step_transaction(self.database, run, spec)) as transaction:
             attempt = Attempt(engine, run, definition, spec, transaction, self.step_began)
             report = masking.perform(attempt)
             if engine.before_checkpoint and isinstance(report, inputs.Returned | inputs.HookDone | inputs.Raised):
@@ -201,7 +203,7 @@ class _Execution:
     def _reread(self, run: RunRow) -> RunRow | None:
         while True:
             with contextlib.suppress(SoftTimeLimitExceeded):
-                return self.engine.patiently(self._read)
+                return self.engine.retry_during_outage(self._read)
 
     def _decide(
         self,

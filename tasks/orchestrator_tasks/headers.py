@@ -17,7 +17,7 @@ from kombu.connection import Connection
 from kombu.entity import Queue
 from kombu.utils import json
 
-from orchestrator_tasks.messages import STEP_TASK, Message
+from orchestrator_tasks.messages import STEP_TASK, StepMessage
 
 _BROKER_HEADERS = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "x-acquired-count", "redelivered")
 
@@ -38,7 +38,7 @@ def request_fields(text: str | None) -> dict[str, Any]:
     return {"headers": decode(text) or None, **decode(text)}
 
 
-def capture(app: Celery, message: Message) -> str | None:
+def capture(app: Celery, message: StepMessage) -> str | None:
     """The headers that the application would give this message if it were sent now, from this thread.
 
     The message goes through `send_task` and the publish signals, and never reaches the broker.
@@ -61,7 +61,7 @@ def capture(app: Celery, message: Message) -> str | None:
     return merged(None, _custom(app, recorder.headers))
 
 
-def for_message(app: Celery, message: Message) -> dict[str, Any]:
+def for_message(app: Celery, message: StepMessage) -> dict[str, Any]:
     """The headers to send. A run that was stored without any passes on those that its own task received."""
     if message.headers is None:
         task = app.current_worker_task

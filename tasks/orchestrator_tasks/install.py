@@ -11,12 +11,12 @@ from celery import Celery, bootsteps, signals
 
 from orchestrator_tasks import liveness
 from orchestrator_tasks.messages import PROBE_TASK, Probe
-from orchestrator_tasks.step_task import Delivery, Outcome, register_step_task
+from orchestrator_tasks.step_task import Outcome, ReceivedStep, register_step_task
 from orchestrator_tasks.time_limits import apply_default_timeout
 from orchestrator_tasks.worker import Worker, log
 
 
-class Attendant(Protocol):
+class BackgroundWork(Protocol):
     """The background work that goes on beside a worker."""
 
     def prepare(self) -> None:
@@ -34,11 +34,11 @@ class Installation:
     def __init__(
         self,
         app: Celery,
-        execute: Callable[[Delivery], Outcome],
-        attend: Callable[[Worker], Attendant],
+        execute: Callable[[ReceivedStep], Outcome],
+        make_background: Callable[[Worker], BackgroundWork],
         modules: Callable[[], Iterable[str]],
     ) -> None:
-        self.attend, self.modules = attend, modules
+        self.make_background, self.modules = make_background, modules
         self.worker: Worker | None = None
         self.stopping = mmap.mmap(-1, 1)  # shared with forked children
         register_step_task(app, execute, lambda: bool(self.stopping[0]))
@@ -62,10 +62,10 @@ def probe() -> None:
 
 
 def _worker_step(installation: Installation) -> type:
-    class Attend(bootsteps.StartStopStep):  # type: ignore[misc]
+    class Maintenance(bootsteps.StartStopStep):  # type: ignore[misc]
         name = "orchestrator.Attend"
         requires = ("celery.worker.components:Pool",)
-        attendant: Attendant
+        background: BackgroundWork
 
         def create(self, controller: Any) -> None:
             installation.stopping[0] = 0
@@ -75,24 +75,24 @@ def _worker_step(installation: Installation) -> type:
             liveness.set_redis_timeouts(controller.app)
             signals.task_received.connect(apply_default_timeout)
             installation.worker = Worker(controller)
-            self.attendant = installation.attend(installation.worker)
-            self.attendant.prepare()
+            self.background = installation.make_background(installation.worker)
+            self.background.prepare()
 
         def start(self, controller: Any) -> None:
-            self.attendant.start()
+            self.background.start()
             # Not in `stop`, which comes before the pool has finished its tasks: their leases must go on.
             signals.worker_shutdown.connect(self.on_shutdown, sender=controller, weak=False)
 
         def close(self, controller: Any) -> None:
             installation.stopping[0] = 1
-            self.attendant.wind_down()
+            self.background.wind_down()
 
         def on_shutdown(self, sender: Any, **_: Any) -> None:
             signals.worker_shutdown.disconnect(self.on_shutdown, sender=sender)
             installation.worker = None
-            self.attendant.stop()
+            self.background.stop()
 
-    return Attend
+    return Maintenance
 
 
 def _consumer_step(installation: Installation) -> type:

@@ -13,7 +13,7 @@ KILL_GRACE = 5.0
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class StepMessage:
     run_id: str
     fence: int
     label: str

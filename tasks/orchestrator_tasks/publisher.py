@@ -20,7 +20,7 @@ from celery.app.routes import Router
 from kombu.common import Broadcast
 
 from orchestrator_tasks import headers, liveness
-from orchestrator_tasks.messages import PROBE_TASK, STEP_TASK, Message, Probe
+from orchestrator_tasks.messages import PROBE_TASK, STEP_TASK, Probe, StepMessage
 
 log = logging.getLogger("orchestrator.publisher")
 
@@ -118,7 +118,7 @@ class Publisher:
             self._processes.append(_PerProcess())
         return self._processes[-1]
 
-    def send(self, messages: Sequence[Message | Probe], progress: Callable[[], None] = lambda: None) -> int:
+    def send(self, messages: Sequence[StepMessage | Probe], progress: Callable[[], None] = lambda: None) -> int:
         """Publish from this thread, blocking for a few seconds at worst. Returns how many went before a failure."""
         own, before_failure = self._own, len(messages)
         for sent, message in enumerate(messages):
@@ -137,7 +137,7 @@ class Publisher:
             progress()
         return before_failure
 
-    def send_promptly(self, messages: Sequence[Message]) -> None:
+    def send_promptly(self, messages: Sequence[StepMessage]) -> None:
         """Publish for an application's request. Returns once all are sent, or the broker has stalled for a second.
 
         Socket timeouts cannot promise that: a name lookup has none, and a handshake has several.
@@ -190,7 +190,7 @@ class Publisher:
                 return _Line(self._app, connection)
         return _Line(self._app, _connect(self._app, None))
 
-    def _publish(self, own: _PerProcess, message: Message | Probe) -> None:
+    def _publish(self, own: _PerProcess, message: StepMessage | Probe) -> None:
         if isinstance(message, Probe):
             self._send_probe(message)
             return
@@ -212,13 +212,13 @@ class Publisher:
                 own.lines.append(line)
                 return
 
-    def _routing(self, message: Message | Probe) -> dict[str, Any]:
+    def _routing(self, message: StepMessage | Probe) -> dict[str, Any]:
         options: dict[str, Any] = {"queue": self._only_queue or message.queue, "retry": False}
         if message.priority is not None:
             options["priority"] = message.priority
         return options
 
-    def _send_step(self, line: _Line, message: Message) -> None:
+    def _send_step(self, line: _Line, message: StepMessage) -> None:
         countdown, routing = message.countdown or None, self._routing(message)
         # Native delayed delivery counts whole seconds, and raises for less than one.
         if countdown and countdown < 1 and line.is_amqp and _has_quorum_queue(self._app):

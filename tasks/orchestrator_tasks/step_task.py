@@ -15,9 +15,9 @@ from celery.exceptions import Ignore, Retry, SoftTimeLimitExceeded, TaskPredicat
 from celery.utils.imports import symbol_by_name
 
 from orchestrator_tasks import billiard_internals, headers
-from orchestrator_tasks.messages import STEP_TASK, Message
+from orchestrator_tasks.messages import STEP_TASK, StepMessage
 
-__all__ = ["Delivery", "Outcome", "SoftTimeLimitExceeded", "ends_task", "register_step_task", "run_here"]
+__all__ = ["Outcome", "ReceivedStep", "SoftTimeLimitExceeded", "ends_task", "register_step_task", "run_here"]
 
 # Recovery never relies on the broker, so none of the application's redelivery or retry settings apply.
 _OPTIONS = {
@@ -32,7 +32,7 @@ _OPTIONS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Delivery:
+class ReceivedStep:
     """A message that has reached a worker. `timeout` is the time limit that the worker has put on its task."""
 
     run_id: str
@@ -92,11 +92,11 @@ def ends_task(error: BaseException) -> bool:
     )
 
 
-def register_step_task(app: Celery, execute: Callable[[Delivery], Outcome], stopping: Callable[[], bool]) -> None:
+def register_step_task(app: Celery, execute: Callable[[ReceivedStep], Outcome], stopping: Callable[[], bool]) -> None:
     def step(task: Any, run_id: str, fence: int) -> str:
         request = task.request
         _, timeout = request.timelimit or (None, None)
-        delivery = Delivery(run_id, fence, request.id, request.hostname or "unknown", stopping, timeout)
+        delivery = ReceivedStep(run_id, fence, request.id, request.hostname or "unknown", stopping, timeout)
         # In a copy of the context, so that the next task sees no context variable that a step has set.
         outcome = contextvars.copy_context().run(execute, delivery)
         if report := _report_outcome.get(None):
@@ -122,7 +122,7 @@ def register_step_task(app: Celery, execute: Callable[[Delivery], Outcome], stop
     app.task(name=STEP_TASK, bind=True, shared=False, on_bound=classmethod(on_bound), **_OPTIONS)(step)
 
 
-def run_here(app: Celery, message: Message, worker: str) -> Outcome:
+def run_here(app: Celery, message: StepMessage, worker: str) -> Outcome:
     """Run a message in this thread as a worker would: with its headers, Celery's signals, and a new context."""
     task, options = app.tasks[STEP_TASK], message.task_options()
     request = headers.request_fields(message.headers) | {

@@ -7,7 +7,7 @@ from typing import Any
 
 from celery import Celery, Task
 
-from orchestrator_tasks.messages import KILL_GRACE, STEP_TASK, Message
+from orchestrator_tasks.messages import KILL_GRACE, STEP_TASK, StepMessage
 
 
 def default_timeout(task: Task, controller: Any = None) -> float | None:
@@ -23,7 +23,7 @@ def default_timeout(task: Task, controller: Any = None) -> float | None:
     return min(limits, default=None)
 
 
-def with_default_timeout(app: Celery, message: Message) -> Message:
+def with_default_timeout(app: Celery, message: StepMessage) -> StepMessage:
     """The message as a worker that was started with no options would take it."""
     return replace(message, timeout=message.timeout or default_timeout(app.tasks[STEP_TASK]))
 

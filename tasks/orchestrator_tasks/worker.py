@@ -15,7 +15,7 @@ from kombu.message import Message as BrokerMessage
 from kombu.serialization import dumps, prepare_accept_content
 
 from orchestrator_tasks import billiard_internals, celery_internals, headers
-from orchestrator_tasks.messages import KILL_GRACE, STEP_TASK, Message, Probe
+from orchestrator_tasks.messages import KILL_GRACE, STEP_TASK, Probe, StepMessage
 
 log = logging.getLogger("orchestrator.worker")
 
@@ -29,7 +29,7 @@ class Worker:
         self.probes: collections.deque[Probe] = collections.deque(maxlen=1000)
         self._queues = sorted(controller.app.amqp.queues.consume_from)
         self._forgotten: dict[str, tuple[int, float]] = {}  # the child that was given each task, and when
-        self._taking: dict[str, Message] = {}  # handed to an event loop that has not got round to them
+        self._taking: dict[str, StepMessage] = {}  # handed to an event loop that has not got round to them
 
     @property
     def connected(self) -> bool:
@@ -92,7 +92,7 @@ class Worker:
         except AttributeError:  # the pool has not started, or has stopped
             return frozenset()
 
-    def take(self, message: Message) -> None:
+    def take(self, message: StepMessage) -> None:
         """Run a step here, as if the broker had delivered it. In the shared queue, a busy worker would prefetch it."""
         consumer = self.consumer
         if consumer is None:

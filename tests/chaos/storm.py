@@ -126,6 +126,6 @@ class Storm(rig.Setup):
 
     def teardown(self):
         super().teardown()
-        self.flows.engine.outbox.close()
+        self.flows.engine.sender.close()
         self.flows.engine.database.close()
         self._proxies.close()

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from orchestrator import Event, Flow, Orchestrator, StaleSignal, step
-from orchestrator.maintenance.sweeper import tidy
+from orchestrator.maintenance.sweeper import delete_expired
 from orchestrator.testing import Harness
 
 DAY = timedelta(days=1)
@@ -78,7 +78,7 @@ def test_an_event_outlasts_a_long_pause_and_pruning(flows, on_each_database, dun
     flows.pause(run.id)
     assert flows.publish("paid", 1, key=7, dedupe="evt")
     on_each_database.advance(10 * DAY)
-    tidy(flows.engine)
+    delete_expired(flows.engine)
     flows.prune(0)
     assert not flows.publish("paid", 2, key=7, dedupe="evt")
     flows.resume(run.id)
@@ -88,12 +88,12 @@ def test_an_event_outlasts_a_long_pause_and_pruning(flows, on_each_database, dun
 def test_an_event_that_expired_unheard_can_be_sent_again(flows, h, dunning):
     flows.publish("paid", 1, key=7, dedupe="evt")
     h.advance(2 * DAY)
-    tidy(flows.engine)
+    delete_expired(flows.engine)
     run = flows.start(dunning())
     assert flows.publish("paid", 2, key=7, dedupe="evt")
     assert h.speedrun(run.id).result == 2
     h.advance(2 * DAY)
-    tidy(flows.engine)
+    delete_expired(flows.engine)
     assert not flows.publish("paid", 3, key=7, dedupe="evt")
 
 
@@ -102,7 +102,7 @@ def test_an_event_from_just_before_the_start_waits_as_long_as_the_run_takes(flow
     h.advance(60)
     run = flows.start(dunning(pause=5 * 86400))
     h.advance(3 * DAY)
-    tidy(flows.engine)
+    delete_expired(flows.engine)
     assert h.speedrun(run.id).result == 1
 
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 from orchestrator import DefinitionError, Flow, Limit, Retry, step
-from orchestrator.maintenance.sweeper import tidy
+from orchestrator.maintenance.sweeper import delete_expired
 
 
 @pytest.fixture
@@ -247,7 +247,7 @@ def test_both_limits_hold_and_every_run_ends_through_random_faults(flows, h, lim
     h.advance(300)
     flows.bulk("resume", flow="Call")
     h.advance(timedelta(hours=2))
-    tidy(flows.engine)
+    delete_expired(flows.engine)
 
     times = [at for _, at in starts]
     assert max(most) == 2
@@ -334,7 +334,7 @@ def test_idle_keys_are_forgotten_but_a_window_that_is_still_open_is_not(flows, e
     each.advance(timedelta(hours=23))
     start(1, tenant="new")
     each.advance(timedelta(hours=3))
-    tidy(flows.engine)
+    delete_expired(flows.engine)
     assert (rows("limits"), rows("tickets")) == (1, 1)
 
     start(2, tenant="new")

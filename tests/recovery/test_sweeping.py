@@ -152,7 +152,7 @@ def test_no_message_of_a_long_batch_leaves_when_it_already_counts_as_lost(flows,
                 waiting = [run for run in due.overdue(connection, "celery", h.now, 1000) if run.id not in sent]
             taken.extend(run.id for run in recovery.reserve(flows.engine, waiting[:30]))
 
-    monkeypatch.setattr(flows.engine.outbox, "send_promptly", slowly)
+    monkeypatch.setattr(flows.engine.sender, "send_promptly", slowly)
     started = flows.start_many([Job()] * 600)
     assert len(taken) == 30
     assert sorted(sent + taken) == sorted(run.id for run in started)

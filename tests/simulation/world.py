@@ -20,8 +20,8 @@ from orchestrator.worker.executor import execute
 from orchestrator_stores import workers
 from orchestrator_stores.db import schema
 from orchestrator_stores.db.database import Database
-from orchestrator_tasks.messages import Message
-from orchestrator_tasks.step_task import Delivery, SoftTimeLimitExceeded
+from orchestrator_tasks.messages import StepMessage
+from orchestrator_tasks.step_task import ReceivedStep, SoftTimeLimitExceeded
 from tests.simulation.audit import Audit
 from tests.simulation.chance import CALM
 from tests.simulation.conduct import Conduct, ledger
@@ -45,7 +45,7 @@ class Violation(AssertionError):
 class Envelope:
     due_at: datetime
     task_id: str
-    message: Message
+    message: StepMessage
 
 
 class _FaultyDatabase(Database):
@@ -91,10 +91,10 @@ class World(Observer, contextlib.ExitStack):
     def _orchestrator(self, url):
         flows = Orchestrator(Celery(set_as_current=False), url, unknown_code_patience=10)
         engine = flows.engine
-        engine.database, engine.outbox, engine.simulated = self.database, self, True
+        engine.database, engine.sender, engine.simulated = self.database, self, True
         engine.observers.append(self)
-        make = engine.host.step_transaction
-        engine.host.step_transaction = lambda *arguments: self._faulty(make(*arguments))
+        make = engine.integration.step_transaction
+        engine.integration.step_transaction = lambda *arguments: self._faulty(make(*arguments))
         return flows
 
     def _faulty(self, transaction):
@@ -173,7 +173,7 @@ class World(Observer, contextlib.ExitStack):
         def task():
             self.tell("takes", message.run_id, f"fence {message.fence}")
             try:
-                outcome = execute(flows.engine, Delivery(message.run_id, message.fence, envelope.task_id, worker))
+                outcome = execute(flows.engine, ReceivedStep(message.run_id, message.fence, envelope.task_id, worker))
             except SoftTimeLimitExceeded:
                 return
             if outcome.summary in ("not due", "taken over"):

@@ -1,5 +1,5 @@
 """Flows in a Django project: `Orchestrator(app, django="default")`, with this package in `INSTALLED_APPS`."""
 
-from orchestrator.contrib.django.host import DjangoHost
+from orchestrator.contrib.django.integration import DjangoIntegration
 
-__all__ = ["DjangoHost"]
+__all__ = ["DjangoIntegration"]

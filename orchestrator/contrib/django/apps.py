@@ -9,7 +9,7 @@ from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules
 
 from orchestrator.contrib.django.databases import BorrowedDatabase, is_test_database
-from orchestrator.contrib.django.host import aliases
+from orchestrator.contrib.django.integration import aliases
 
 
 class OrchestratorConfig(AppConfig):  # type: ignore[misc]

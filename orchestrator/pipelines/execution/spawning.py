@@ -72,7 +72,7 @@ def _subflow(compiled: Compiled, task: Subflow, job: Job, scope: Scope) -> NewRu
     try:
         if target in catalog.handlers.flows:
             return starting.seed_for(engine, target, inputs)
-        return engine.patiently(lambda: catalog.seed(target, inputs, depth=job.depth + 1))
+        return engine.retry_during_outage(lambda: catalog.seed(target, inputs, depth=job.depth + 1))
     except (InvalidInput, InvalidTransition, UnknownFlow) as error:
         if target in engine.registry.flows and target not in catalog.handlers.flows and type(error) is UnknownFlow:
             raise TaskRefused(

@@ -174,7 +174,7 @@ class Step:
 
         def wait(awaitable: Awaitable[Any]) -> Any:
             left = timeout and max(timeout - (time.monotonic() - began), 0)
-            return ctx._engine.host.run_async(ctx, awaitable, left)
+            return ctx._engine.integration.run_async(ctx, awaitable, left)
 
         catalog = self._compiled.catalog
 

@@ -25,7 +25,7 @@ def h(mode, db, monkeypatch):
         def own(target, scratch, **options):
             return contextlib.closing(Database(databases.target_of("default"), **options))
 
-        monkeypatch.setattr(flows.engine.host, "testing", own)
+        monkeypatch.setattr(flows.engine.integration, "testing", own)
     with Harness(flows) as harness:
         yield harness
 

@@ -22,7 +22,7 @@ def execute(sql):
 
 @pytest.fixture
 def prepare_session(monkeypatch):
-    monkeypatch.setattr(flows.engine.host, "session_hook", None)
+    monkeypatch.setattr(flows.engine.integration, "session_hook", None)
     return flows.prepare_session
 
 
@@ -103,7 +103,7 @@ def test_an_atomic_step_has_the_aliass_level_and_is_rerun_after_a_conflict(h, be
 
 
 def test_a_private_attribute_that_django_drops_is_named(monkeypatch):
-    assert flows.engine.host.missing_internals() == []
+    assert flows.engine.integration.missing_internals() == []
     with monkeypatch.context() as patched:
         patched.delattr(connections["default"], "run_on_commit")
-        assert flows.engine.host.missing_internals() == ["django.db.connection.run_on_commit"]
+        assert flows.engine.integration.missing_internals() == ["django.db.connection.run_on_commit"]

@@ -19,7 +19,7 @@ from orchestrator.contrib.django import databases, internals
 from orchestrator.contrib.django.steps import DjangoStep, has_lost_connection
 from orchestrator.errors import ConfigurationError, DatabaseUnavailable, InvalidInput
 from orchestrator.runtime.coroutines import run_to_end
-from orchestrator.runtime.integration import Hero, Host, Joined
+from orchestrator.runtime.integration import Hero, Integration, Joined
 from orchestrator_stores.application import callers, schema_maps
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db.connections import Target
@@ -31,7 +31,7 @@ T = TypeVar("T")
 aliases: set[str] = set()  # of the databases that hold flows
 
 
-class DjangoHost(Host):
+class DjangoIntegration(Integration):
     """Reads no setting until it is used, since a project makes its Celery application before Django is set up."""
 
     pytest_fixtures = ("db",)
