@@ -77,8 +77,8 @@ class StepSpec:
         return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
     @cached_property
-    def awaits(self) -> dict[str, bool] | None:
-        return {wait.name: isinstance(wait, Signal) and wait.queue for wait in self.waits} or None
+    def awaits(self) -> dict[str, bool]:
+        return {wait.name: isinstance(wait, Signal) and wait.queue for wait in self.waits}
 
 
 def _words_of(function: Any) -> list[object]:

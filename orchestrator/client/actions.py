@@ -23,8 +23,8 @@ from orchestrator.errors import (
     nearest,
 )
 from orchestrator.machine.decide import decide
+from orchestrator.machine.inbox import action_message
 from orchestrator.machine.inputs import Cancel, Pause, Resume, Skip
-from orchestrator.machine.operators import action_message
 from orchestrator.runtime import delivery
 from orchestrator.runtime.current import outside_steps
 from orchestrator.runtime.engine import Engine
@@ -111,7 +111,7 @@ def available(engine: Engine, run: RunRow) -> list[str]:
         return ["restart"]
     now, definition = engine.database.estimate(), engine.registry.find_exact(run)
     trials: dict[str, Pause | Resume | Skip] = {"resume": Resume(), "pause": Pause(), "skip": Skip()}
-    if run.request:  # a second request to pause would change nothing
+    if run.control.request:  # a second request to pause would change nothing
         del trials["pause"]
     accepted = []
     for name, action in trials.items():

@@ -148,7 +148,7 @@ def _check_visit(run: RunRow, asked: int | None) -> None:
 
 def _visit_for(engine: Engine, run: RunRow, awaited: Signal, asked: int | None) -> int | None:
     """The visit that a signal is bound to, so that it cannot reach a later one. An early signal has none."""
-    visit = run.visit if not awaited.queue and awaited.name in (run.spent or ()) else None
+    visit = run.visit if not awaited.queue and awaited.name in (run.wait.closed_signals) else None
     _check_taken(engine, run, awaited.name, asked, visit)
     return visit
 
@@ -160,7 +160,7 @@ def _check_taken(engine: Engine, run: RunRow, name: str, asked: int | None, boun
     # A deploy may have given the step this signal since the run began to wait there.
     definition = engine.registry.find(run)
     spec = definition.find(run.step) if definition else None
-    awaited = name in (run.awaits or ()) or (spec is not None and name in (spec.awaits or ()))
+    awaited = name in (run.wait.awaits) or (spec is not None and name in (spec.awaits))
     if not position.takes(run, name, bound) or (bound is not None and not awaited):
         raise StaleSignal(f"Run {run.id} has stopped waiting for {name!r}, and {run.step} is not waiting for it now.")
 

@@ -17,7 +17,7 @@ from orchestrator.authoring.state import FlowCodec
 from orchestrator.client.reading import not_found
 from orchestrator.client.views import snapshot
 from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, nearest
-from orchestrator.machine.operators import replacement
+from orchestrator.machine.payloads import replacement
 from orchestrator.runtime import delivery, restarts
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.new_runs import new_run
@@ -216,7 +216,7 @@ def restart(
         raise not_found(run_id)
     if not old.status.ended:
         raise InvalidTransition(f"Cannot restart run {old.id}: it is {old.status}. Resume it, or cancel it first.")
-    if old.compensated and step is None:
+    if old.cleanup.compensated and step is None:
         raise InvalidTransition(f"Run {old.id} was compensated, so its steps are undone. Name the step to restart at.")
     definition = engine.registry.find(old) or engine.registry.named(old.flow)
     if definition.why_not_start and (reason := definition.why_not_start()):
@@ -241,7 +241,7 @@ def restart(
         attempted = bool(unit.latest(lambda connection: lineage.attempted(connection, [old])))
         fields = restarts.fields_after(old, definition, step and spec.name, attempted)
         run = _insert(
-            engine, unit, restarts.seed_of(old, definition, state), fields, "reject" if old.exclusive else "allow"
+            engine, unit, restarts.like(old, definition, state), fields, "reject" if old.options.exclusive else "allow"
         )
         checkpoints.record(unit.connection, restarts.notes(old, run, by))
     return run

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from orchestrator.authoring import hidden_values, zones
-from orchestrator.machine import position
+from orchestrator.machine.next_action import pending_hook
 from orchestrator.snapshots import Children, HistoryEntry, Progress, Run
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import Entry, RunRow
@@ -43,19 +43,19 @@ def result_of(run: RunRow) -> Any:
 
 def snapshot(run: RunRow, redacted: Collection[str] = ()) -> Run:
     """`redacted` adds the fields that the code has marked since the run began."""
-    brood = run.brood
+    group = run.related.child_group
     derived: dict[str, Any] = {
         "state": _state(run),
         "result": result_of(run),
         "context": _mapping(run.context),
-        "waiting_for": list(run.awaits or ()),
+        "waiting_for": list(run.wait.awaits),
         "progress": None if run.progress_done is None else Progress(run.progress_done, run.progress_total),
-        "children": brood
+        "children": group
         and Children(
-            total=brood["total"],
-            ended=brood["ended"],
-            failed=brood.get("failed", 0),
-            paused=brood.get("stuck", 0),
+            total=group.total,
+            ended=group.ended,
+            failed=group.get("failed", 0),
+            paused=group.get("stuck", 0),
         ),
         "hero": (run.hero_type, run.hero_id) if run.hero_type else None,
         "key": run.run_key,
@@ -76,7 +76,7 @@ def history_entry(entry: Entry) -> HistoryEntry:
 def current_entry(run: RunRow) -> HistoryEntry | None:
     if run.status not in (Status.READY, Status.RUNNING):
         return None
-    entry = Entry(run.id, "attempt", run.step, run.visit, "scheduled", None, position.pending_hook(run))
+    entry = Entry(run.id, "attempt", run.step, run.visit, "scheduled", None, pending_hook(run))
     entry.tick, entry.attempt, entry.started_at = run.tick, run.attempt, run.due_at
     if run.status is Status.RUNNING:
         entry.outcome, entry.worker, entry.task_id, entry.started_at = (

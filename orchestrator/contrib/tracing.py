@@ -49,7 +49,7 @@ class _Tracing(Observer):
 
     def starting(self, run: RunRow) -> None:
         span = self._tracer.start_span(f"start {run.flow}", kind=trace.SpanKind.PRODUCER, attributes=_about(run))
-        run.trace = _carrier(span)
+        run.options.trace = _carrier(span)
         span.end()
 
     @contextmanager
@@ -65,15 +65,15 @@ class _Tracing(Observer):
 
     def checkpointing(self, transition: Transition) -> None:
         """A run that was started where there is no tracing begins its trace at its first attempt."""
-        if transition.run.trace is None and (span := _own_span(transition)):
-            transition.run.trace = _carrier(span)
+        if transition.run.options.trace is None and (span := _own_span(transition)):
+            transition.run.options.trace = _carrier(span)
 
     def committed(self, transition: Transition) -> None:
         own = _own_span(transition)
         for entry in transition.history:
             if own and entry.kind == "attempt":
                 _describe(own, entry)
-            elif transition.run.trace:
+            elif transition.run.options.trace:
                 span = self._in_trace(transition.before, f"{entry.kind} {entry.outcome}", trace.SpanKind.INTERNAL)
                 _describe(span, entry)
                 span.set_attribute("orchestrator.status", transition.run.status.value)
@@ -86,7 +86,7 @@ class _Tracing(Observer):
         here = trace.get_current_span().get_span_context()
         return self._tracer.start_span(
             name,
-            _W3C.extract(run.trace or {}, Context()),
+            _W3C.extract(run.options.trace or {}, Context()),
             kind,
             {**_about(run), "orchestrator.step": step_name(run)},
             [trace.Link(here)] if here.is_valid else None,

@@ -1,5 +1,1 @@
-"""The state machine. It does no I/O and calls no user code.
-
-`decide.py` says what each happening does. `draft.py` holds the moves that they share, and `outside.py` the
-happenings that come from outside a step: operators, messages and the sweeper.
-"""
+"""The state machine: `next_action` says what a worker should do, and `decide` what follows. It does no I/O."""

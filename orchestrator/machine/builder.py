@@ -1,53 +1,55 @@
-"""A transition in the making, and the moves that every happening is built from.
+"""A transition in the making, and the moves that every decision is built from.
 
-A visit goes: arrive, open, on_enter, ticks, leave, on_exit, follow. An ending goes: conclude, undo, finalize, end.
+A visit goes: arrive, open, on_enter, ticks, leave, on_exit, the next move. An ending goes: compensate, finalize, end.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
 from orchestrator.authoring.definition import Definition, StepSpec
 from orchestrator.authoring.options import Signal
-from orchestrator.machine import position
-from orchestrator.settings import Settings
-from orchestrator_stores.enums import InboxKind, Phase, Status
+from orchestrator.machine import children, position, routing
+from orchestrator.machine.inputs import ErrorInfo
+from orchestrator.machine.payloads import CancelRequest, Payload, TicketRelease
+from orchestrator_stores.engine_state import (
+    NEXT,
+    BeforeFinalizer,
+    ChildGroup,
+    CompletedStep,
+    End,
+    Goto,
+    Move,
+    Next,
+    PlannedEnd,
+    Position,
+    Repeat,
+)
+from orchestrator_stores.enums import HookName, InboxKind, Outcome, PausedFrom, Phase, Status
 from orchestrator_stores.records import Entry, InboxMessage, RunRow, Transition
-from orchestrator_stores.runs.rows import copy_run
 
-Move = dict[str, Any]
-NEXT: Move = {"to": "next"}
-
-
-def ending(status: Status, reason: str | None = None, error_type: str | None = None) -> Move:
-    return {"to": "end", "status": status.value, "reason": reason, "error_type": error_type}
+FINISH = End(status=Status.FINISHED)
+HELD_REASON = "Waiting for its turn under its parent's limit."
 
 
-@dataclass(frozen=True, slots=True)
-class Rules:
-    """What a decision depends on besides the run. `horizon` is None where no message can reach a worker."""
-
-    settings: Settings
-    queue_for: Callable[[str], str]  # the application's route for a step's label
-    horizon: float | None
+def earliest(*times: datetime | None) -> datetime | None:
+    return min(filter(None, times), default=None)
 
 
 class TransitionBuilder:
     """`definition` is None in a process without the run's code. It then leaves what needs code to a worker."""
 
-    def __init__(self, run: RunRow, now: datetime, rules: Rules, definition: Definition | None) -> None:
-        self.run = copy_run(run)
+    def __init__(self, run: RunRow, now: datetime, rules: routing.Rules, definition: Definition | None) -> None:
+        self.run = run.copy()
         self.out = Transition(run, self.run)
         self.now = now
         self.rules = rules
         self.definition = definition
         self.moved = False  # any message or attempt under the old fence is void
         self.arrival: datetime | None = None  # what the next step's delay function gave
-        self.cancelling: Move | None = None  # a cancel that came during the attempt
+        self.cancelling: End | None = None  # a cancel that came during the attempt
         self.keeps_ticket = False
         self.wants_events = False  # more keyed events may be owed to the visit
         self.returns_events = False  # the run leaves copies of events unused
@@ -56,14 +58,30 @@ class TransitionBuilder:
     def spec(self) -> StepSpec | None:
         return self.definition.find(self.run.step) if self.definition else None
 
+    @property
+    def step(self) -> StepSpec:
+        """`spec`, for what only a worker that has the step's code can report."""
+        spec = self.spec
+        assert spec is not None
+        return spec
+
     def later(self, seconds: float) -> datetime:
         return self.now + timedelta(seconds=seconds)
 
-    def record(self, kind: str, outcome: str, **details: Any) -> None:
+    def record(self, kind: str, outcome: Outcome, **details: Any) -> None:
         self.out.history.append(Entry(self.run.id, kind, self.run.step, self.run.visit, outcome, self.now, **details))
 
-    def post(self, run_id: str, kind: InboxKind, **payload: Any) -> None:
-        self.out.messages.append(InboxMessage(run_id, kind, payload=json.dumps(payload)))
+    def record_attempt(
+        self, outcome: Outcome, hook: HookName | None, error: ErrorInfo | None = None, **details: Any
+    ) -> None:
+        run = self.run
+        if error:
+            details.update(error=str(error), error_type=error.type, traceback=error.traceback)
+        details.update(tick=run.tick, attempt=run.attempt, worker=run.worker, task_id=run.task_id)
+        self.record("attempt", outcome, hook=hook, started_at=run.claimed_at, **details)
+
+    def post(self, run_id: str, kind: InboxKind, payload: Payload | None = None) -> None:
+        self.out.messages.append(InboxMessage(run_id, kind, payload=payload.text() if payload else "{}"))
 
     def notify(self, what: str) -> None:
         self.out.notices.append((what, self.run.step))
@@ -79,20 +97,20 @@ class TransitionBuilder:
         else:
             self._become(Status.WAITING, until, reason)
 
-    def pause(self, reason: str, *, after_attempt: bool = False) -> None:
-        source = "attempt" if after_attempt else self.run.status.value
-        self._become(Status.PAUSED, None if after_attempt else self.run.due_at, reason)
-        self.run.paused_from = source
-        self.keeps_ticket = False
+    def pause_after_attempt(self, reason: str) -> None:
+        """Resuming makes another attempt at once."""
+        self._become(Status.PAUSED, None, reason)
+        self.run.control.paused_from, self.keeps_ticket = PausedFrom.ATTEMPT, False
 
-    def pause_on_request(self, reason: str) -> None:
-        """An operator's pause. The run no longer counts under the error of a retry that it was waiting for."""
-        self.pause(reason)
-        self.run.error_type = None
+    def pause(self, reason: str, error_type: str | None = None) -> None:
+        """Hold a ready or waiting run as it is. It no longer counts under the error of a retry that it waited for."""
+        run, source = self.run, PausedFrom(self.run.status.value)
+        self._become(Status.PAUSED, run.due_at, reason)
+        run.control.paused_from, run.error_type, self.keeps_ticket = source, error_type, False
 
     def _become(self, status: Status, due_at: datetime | None, reason: str | None) -> None:
         run = self.run
-        run.status, run.due_at, run.reason, run.paused_from = status, due_at, reason, None
+        run.status, run.due_at, run.reason, run.control.paused_from = status, due_at, reason, None
         self.moved = True
 
     def wake(self) -> None:
@@ -100,16 +118,20 @@ class TransitionBuilder:
         if run.status is Status.WAITING:
             self.ready()
         elif run.status is Status.RUNNING:
-            run.nudged = True
-        elif run.paused_from == Status.WAITING:
-            run.paused_from, run.due_at = Status.READY.value, self.now
+            run.attempts.woken_while_running = True
+        elif run.control.paused_from is PausedFrom.WAITING:
+            run.control.paused_from, run.due_at = PausedFrom.READY, self.now
 
     def begin(self, phase: Phase) -> None:
         """Turn to a new piece of work, with its own attempts and budgets."""
         run = self.run
-        run.phase, run.attempt, run.failures, run.crashes = phase, 1, 0, 0
-        run.lost = run.error_type = None
-        run.waived = self.keeps_ticket = False
+        run.phase, run.attempt, run.attempts.failures, run.attempts.crashes = phase, 1, 0, 0
+        run.attempts.lost = run.error_type = None
+        run.wait.reminder_skipped = self.keeps_ticket = False
+
+    def begin_now(self, phase: Phase) -> None:
+        self.begin(phase)
+        self.ready()
 
     # Into a visit.
 
@@ -122,7 +144,7 @@ class TransitionBuilder:
 
     def _new_visit(self, step: str) -> None:
         run = self.run
-        run.step, run.visit, run.tick, run.step_no, run.then = step, run.visit + 1, 0, 0, None
+        run.step, run.visit, run.tick, run.step_no, run.control.next_move = step, run.visit + 1, 0, 0, None
         self.forget_entry()
 
     def arrive(self, since: datetime) -> None:
@@ -135,20 +157,24 @@ class TransitionBuilder:
             self.begin(Phase.COMPUTE_DELAY)
             self.ready(since)
 
-    def set_off(self) -> None:
-        """Begin a run that first had to wait its turn, keeping the delay that it was started with."""
-        since, self.run.tick_at = position.at(self.run.tick_at), None
+    def take_start_time(self) -> datetime:
+        """When a run that first had to wait its turn may begin, by the delay that it was started with."""
+        since, self.run.wait.tick_at = self.run.wait.tick_at, None
+        return max(since or self.now, self.now)
+
+    def start_after_hold(self) -> None:
+        since = self.take_start_time()
         if self.run.phase is Phase.LEAVE:  # restarted after a step that was complete
             self.ready()
         else:
-            self.arrive(max(since or self.now, self.now))
+            self.arrive(since)
 
     def arrived(self, due_at: datetime) -> None:
         spec = self.spec
         self.begin(Phase.TICK if spec and not spec.opens else Phase.OPEN_WAIT)
         self.ready(due_at)
         if spec and due_at <= self.now:
-            self.run.awaits = spec.awaits
+            self.run.wait.awaits = spec.awaits
 
     def enter(self) -> None:
         if self.run.entered_at is None:
@@ -156,278 +182,236 @@ class TransitionBuilder:
             self.notify("step_entered")
 
     def forget_entry(self) -> None:
-        self.run.entered_at, self.run.maybe_entered = None, False
+        self.run.entered_at, self.run.attempts.maybe_entered = None, False
 
     # Within a visit.
 
     def take_new_signals(self) -> None:
         """A deploy may give a step another signal while runs wait in it. No name is dropped: this code may be older."""
-        run = self.run
-        if run.awaits and (spec := self.spec) and spec.awaits != run.awaits:
-            run.awaits = {wait.name: wait.queue for wait in spec.waits if isinstance(wait, Signal)} | run.awaits
+        wait, spec = self.run.wait, self.spec
+        if wait.awaits and spec and spec.awaits != wait.awaits:
+            wait.awaits = {each.name: each.queue for each in spec.waits if isinstance(each, Signal)} | wait.awaits
 
     def subscribe(self, topics: Mapping[str, list[str]]) -> None:
         """Wait for these events under these topics from now on. No name is dropped: this code may be older."""
-        run, old = self.run, self.run.topics or {}
-        changed = {name: new for name, new in topics.items() if new != old.get(name)}
-        run.wait_digest = self.spec.wait_digest if self.spec else None
+        wait = self.run.wait
+        changed = {name: new for name, new in topics.items() if new != wait.topics.get(name)}
+        self.run.wait_digest = self.step.wait_digest
         if not changed:
             return
-        self._discard([name for name in changed if name in old])
-        run.subscribed, run.topics = True, old | changed
-        run.awaits = (run.awaits or {}) | dict.fromkeys(changed, False)
+        self._discard([name for name in changed if name in wait.topics])
+        wait.subscribed, wait.topics = True, wait.topics | changed
+        wait.awaits = wait.awaits | dict.fromkeys(changed, False)
         self.out.subscribe |= changed
         self.wants_events = True
 
-    def carry_on(self) -> None:
-        """Rest until the next thing that the visit needs: a message, a tick, its children, a reminder, its deadline."""
+    def plan_reminder(self) -> None:
         run = self.run
-        alarm = min(filter(None, (run.deadline_at, position.at(run.remind_at))), default=None)
-        if position.spawned_here(run):
+        left = self.step.reminders[run.wait.reminded :]
+        run.wait.remind_at = run.entered_at + timedelta(seconds=left[0].after) if left and run.entered_at else None
+
+    def schedule_next(self) -> None:
+        """Wait for the next thing that the visit needs: a signal, a tick, its children, a reminder or its deadline."""
+        run, wait = self.run, self.run.wait
+        alarm = earliest(run.deadline_at, wait.remind_at)
+        if run.related.child_group and position.spawned_here(run):
             run.phase = Phase.JOIN
-            self._join(alarm)
-        elif position.signalled(run) or (run.listening and position.events_changed(run, self.spec)):
+            self._join(run.related.child_group, alarm)
+        elif position.signalled(run) or (wait.listening and position.events_changed(run, self.spec)):
             self.ready()
-        elif run.listening:
-            self.wait(alarm, f"Waiting for {' or '.join(map(repr, run.awaits or ()))}.")
+        elif wait.listening:
+            self.wait(alarm, f"Waiting for {' or '.join(map(repr, wait.awaits))}.")
         else:
-            tick_at = position.at(run.tick_at) or self.now
-            self.ready(min(tick_at, alarm or tick_at))
+            self.ready(earliest(wait.tick_at or self.now, alarm))
 
     def again(self, after: float, reason: str | None = None) -> None:
         """Another attempt at the same work, unless the deadline comes first."""
-        run, at = self.run, self.later(after)
-        run.attempt += 1
-        self.ready(at if position.wait_satisfied(run) else min(at, run.deadline_at or at), reason)
-
-    def _join(self, alarm: datetime | None) -> None:
         run = self.run
-        brood = run.brood or {}
-        if run.then is None and brood.get("failure") and brood["on_error"] == "fail":
-            self.leave(ending(Status.FAILED, brood["failure"], "ChildFailed"))
+        deadline = None if position.wait_satisfied(run) else run.deadline_at
+        run.attempt += 1
+        self.ready(earliest(self.later(after), deadline), reason)
+
+    def _join(self, group: ChildGroup, alarm: datetime | None) -> None:
+        run, move = self.run, self.run.control.next_move
+        if move is None and group.failure and group.on_error == "fail":
+            self.leave(End(status=Status.FAILED, reason=group.failure, error_type="ChildFailed"))
             return
         if not position.live_children(run):
-            self.leave(run.then or NEXT)
+            self.leave(move or NEXT)
             return
-        if run.then is None:
-            self._release(brood)
-        reason = f"Waiting for {position.live_children(run)} of {brood['total']} children."
-        if brood.get("stuck"):
-            named = f"Child {brood['stuck_ids'][0]}" if brood["stuck_ids"] else "A child"
-            reason += (
-                f" {named} is paused, or waits for a paused child ({brood['stuck']} in all): resume, skip or "
-                f"cancel it. `orchestrator list --parent {run.id}` shows them."
-            )
-        self.wait(alarm, reason)
+        if move is None and group.released < group.total:
+            run.related.child_group = children.released(group)
+            self.out.release = range(group.released, run.related.child_group.released) or self.out.release
+        self.wait(alarm, children.waiting_reason(group))
 
-    def _release(self, brood: dict[str, Any]) -> None:
-        """Let held children begin. Those in `ahead` ended before their turn, so they neither free nor take a slot."""
-        released, ahead = brood["released"], set(brood.get("ahead", ()))
-        going = released - (brood["ended"] - len(ahead))
-        while released < brood["total"] and going < brood["limit"]:
-            going += released not in ahead
-            ahead.discard(released)
-            released += 1
-        if released > brood["released"]:
-            self.out.release = range(brood["released"], released)
-            self.run.brood = {**brood, "released": released, "ahead": sorted(ahead)}
+    def after_hook(self, hook: HookName) -> None:
+        """Go on after a hook that was done, skipped or given up."""
+        if hook is HookName.COMPENSATE:
+            self.run.cleanup.compensations = self.run.cleanup.compensations[1:]
+            self.compensate_next()
+        elif hook in (HookName.ON_EXIT, HookName.ON_RESET):
+            self.apply_next_move()
+        else:
+            if hook is HookName.AFTER:
+                self.run.wait.reminded += 1
+                self.plan_reminder()
+            self.begin(Phase.TICK)
+            self.keeps_ticket = True  # a reminder costs no place in a limit's line
+            self.schedule_next()
 
     # Out of a visit.
 
     def leave(self, move: Move) -> None:
         """End the visit's waits, then its children, then run its last hook. Calling it again changes where to."""
-        run, first = self.run, self.run.then is None
+        run, group, first = self.run, self.run.related.child_group, self.run.control.next_move is None
         self.stop_waiting()
-        if move.get("status") == Status.CANCELLED:
+        if isinstance(move, End) and move.status is Status.CANCELLED:
             self.set_aside(exited=False)
-        run.then, run.held = move, False
-        if position.live_children(run):
+        run.control.next_move, run.control.held = move, False
+        if group and position.live_children(run):
             if first:
-                self.out.cancel_children = json.dumps({"reason": f"Its parent {run.id} no longer waits for it."})
+                self.out.cancel_children = CancelRequest(reason=f"Its parent {run.id} no longer waits for it.").text()
             self.begin(Phase.JOIN)
-            self._join(None)
+            self._join(group, None)
             return
-        hook = "on_reset" if move["to"] == "repeat" else "on_exit"
-        spec = self.spec
-        if self.definition is None and (run.cleanup or move["to"] != "end"):
-            self.begin(Phase.LEAVE)
-            self.ready()
-        elif spec and position.owes_exit(run) and hook in spec.hooks:
-            self.begin(Phase.RESET if hook == "on_reset" else Phase.EXIT)
-            self.ready()
+        phase, spec = Phase.RESET if isinstance(move, Repeat) else Phase.EXIT, self.spec
+        if self.definition is None and (run.cleanup.needs_code or not isinstance(move, End)):
+            self.begin_now(Phase.LEAVE)
+        elif spec and position.owes_exit(run) and position.PHASE_HOOKS[phase] in spec.hooks:
+            self.begin_now(phase)
         else:
-            self.follow()
+            self.apply_next_move()
 
     def set_aside(self, *, exited: bool) -> None:
-        """A cancel overrides where a completed step was leading. A restart goes on there, and does not repeat it."""
-        run = self.run
+        """Note where a completed step was leading, as a cancel overrides that. A restart goes on from there."""
+        run, move = self.run, self.run.control.next_move
         # The on_exit of a step that spawned may read the results. A restart makes that spawn again, and so runs it.
-        if run.then and not position.is_ending(run) and (exited or not position.spawned_here(run)):
-            run.interrupted = {"then": run.then, "result": run.result}
+        if move and not position.is_ending(run) and (exited or not position.spawned_here(run)):
+            run.restart.completed_step = CompletedStep(move=move, result=run.result)
 
     def stop_waiting(self) -> None:
-        run = self.run
-        spent = run.spent or []
+        run, wait = self.run, self.run.wait
         # A step that was skipped never waited, so a signal that came early stays for a later one.
-        if run.entered_at and (over := [name for name, mailbox in (run.awaits or {}).items() if not mailbox]):
-            spent = run.spent = sorted({*spent, *over})
-        self._discard(spent)
-        if run.subscribed:
+        if run.entered_at and wait.awaits:
+            over = [name for name, mailbox in wait.awaits.items() if not mailbox]
+            wait.closed_signals = tuple(sorted({*wait.closed_signals, *over}))
+        self._discard(wait.closed_signals)
+        if wait.subscribed:
             # A cancel can end a visit in the very transition that opens it.
             self.out.unsubscribe, self.out.subscribe = True, {}
-        run.awaits = run.deadline_at = run.tick_at = run.remind_at = run.topics = run.wait_digest = None
-        run.listening = run.subscribed = False
-        run.reminded = 0
+        run.deadline_at = run.wait_digest = wait.tick_at = wait.remind_at = None
+        wait.awaits, wait.topics, wait.reminded = {}, {}, 0
+        wait.listening = wait.subscribed = False
 
-    def _discard(self, names: list[str]) -> None:
-        mail = dict(self.run.mail or {})
+    def _discard(self, names: Iterable[str]) -> None:
+        wait = self.run.wait
         for name in names:
-            if count := mail.pop(name, 0):
+            if count := wait.unread.get(name):
+                wait.unread = {other: left for other, left in wait.unread.items() if other != name}
                 self.out.discard.append(name)
-                self.returns_events |= self.run.subscribed
-                outcome = "kept" if self._hears_again(name) else "unused"
+                self.returns_events |= wait.subscribed
+                outcome = Outcome.KEPT if self._hears_again(name) else Outcome.UNUSED
                 self.record("signal", outcome, detail=name if count == 1 else f"{name} ({count} times)")
-        self.run.mail = mail or None
 
     def _hears_again(self, name: str) -> bool:
         """True for an event with a key, which the run gets again at its next wait for it."""
         if self.spec is None:
-            return name in (self.run.topics or ())
-        return any(wait.name == name and wait.key for wait in self.spec.events)
+            return name in self.run.wait.topics
+        return any(event.name == name and event.key for event in self.spec.events)
 
-    def follow(self) -> None:
+    def apply_next_move(self) -> None:
         run, spec = self.run, self.spec
-        move = run.then or NEXT
+        move = run.control.next_move or NEXT
         if self.cancelling and not position.is_ending(run):
             self.set_aside(exited=True)
             move = self.cancelling
         if run.entered_at:
             self.notify("step_left")
-        if move["to"] == "goto":
-            self.go(move["step"])
-        elif move["to"] == "repeat":
-            self.go(run.step, move["after"])
-        elif move["to"] == "next" and spec and spec.next:
-            self.go(spec.next)
-        else:
-            self._conclude(ending(Status.FINISHED) if move["to"] == "next" else move)
+        match move:
+            case Goto():
+                self.go(move.step)
+            case Repeat():
+                self.go(run.step, move.after)
+            case Next() if spec and spec.next:
+                self.go(spec.next)
+            case Next():
+                self._conclude(FINISH)
+            case End():
+                self._conclude(move)
 
     # The ending.
 
-    def _conclude(self, how: Move) -> None:
-        run = self.run
-        run.then = None
+    def _conclude(self, how: End) -> None:
+        cleanup, definition = self.run.cleanup, self.definition
+        self.run.control.next_move = None
         self.forget_entry()
-        if run.ending is not None:
+        if cleanup.ending is not None:
             # The finalizer is over. Its own failure counts only against a run that had not failed already.
-            if run.ending["status"] == Status.FINISHED:
-                run.ending = {**run.ending, **how}
+            if cleanup.ending.status is Status.FINISHED:
+                self.plan_end(how)
             self.end()
             return
-        self.mark_ending(how)
-        if how["status"] != Status.FINISHED and (run.compensable or (self.definition and self.definition.compensable)):
-            self.begin(Phase.PLAN_COMPENSATION)
-            self.ready()
+        self.plan_end(how)
+        if how.status is not Status.FINISHED and (cleanup.compensable or (definition and definition.compensable)):
+            self.begin_now(Phase.PLAN_COMPENSATION)
         else:
-            self.undo_next()
+            self.compensate_next()
 
-    def mark_ending(self, how: Move) -> None:
-        run = self.run
-        if (
-            run.ending is None and self.definition and self.definition.finalizer
-        ):  # whose own spawns would replace the children
-            run.interrupted = {**(run.interrupted or {}), "brood": run.brood, "status": how["status"]}
-        run.ending = {"place": [run.step, run.visit, run.tick, run.step_no], **(run.ending or {}), **how}
+    def plan_end(self, how: End) -> None:
+        run, planned = self.run, self.run.cleanup.ending
+        if planned is None and self.definition and self.definition.finalizer:
+            run.restart.before_finalizer = BeforeFinalizer(status=how.status, child_group=run.related.child_group)
+        place = planned.place if planned else Position(run.step, run.visit, run.tick, run.step_no)
+        run.cleanup.ending = PlannedEnd(status=how.status, reason=how.reason, error_type=how.error_type, place=place)
 
-    def undo_next(self) -> None:
-        """The next compensation, else the finalizer, else the end."""
-        run = self.run
-        if run.undo:
-            self._new_visit(run.undo[0]["step"])
-            self.begin(Phase.COMPENSATE)
-            self.ready()
-        elif self.definition is None and run.cleanup:
-            self.begin(Phase.COMPENSATE)
-            self.ready()
+    def compensate_next(self) -> None:
+        """Begin the next compensation, else the finalizer, else end the run."""
+        cleanup = self.run.cleanup
+        if cleanup.compensations:
+            self._new_visit(cleanup.compensations[0].step)
+            self.begin_now(Phase.COMPENSATE)
+        elif self.definition is None and cleanup.needs_code:
+            self.begin_now(Phase.COMPENSATE)
         elif self.definition and self.definition.finalizer:
             self.go(self.definition.finalizer)
         else:
             self.end()
 
     def end(self) -> None:
-        run = self.run
-        how = run.ending or {}
+        run, how = self.run, self.run.cleanup.ending
+        assert how is not None
         self.stop_waiting()
-        self._become(Status(how["status"]), None, how["reason"])
-        run.step, run.visit, run.tick, run.step_no = how["place"]
-        run.error_type, run.ended_at = how["error_type"], self.now
-        self._discard(list(run.mail or ()))
-        run.ending = run.then = run.undo = run.request = run.unique_key = run.wanted_key = None
-        self.keeps_ticket = False
+        self._become(how.status, None, how.reason)
+        run.step, run.visit, run.tick, run.step_no = how.place
+        run.error_type, run.ended_at = how.error_type, self.now
+        self._discard(run.wait.unread)
+        run.cleanup.ending = run.control.next_move = run.control.request = run.unique_key = run.wanted_key = None
+        run.cleanup.compensations, self.keeps_ticket = (), False
         if run.status is not Status.FINISHED:
             run.result = None
-        for successor in run.successors or ():
+        for successor in run.related.successors:
             self.post(successor, InboxKind.RESOURCE_FREE)
         self.notify("run_ended")
 
-    # The last touches.
-
     def finish(self) -> Transition:
-        run, before = self.run, self.out.before
+        """Raise the revision and the fence, route the next message, and add what others must be told."""
+        run, before, spec = self.run, self.out.before, self.spec
         run.revision += 1
         run.updated_at = self.now
         if run.status is Status.PAUSED and before.status is not Status.PAUSED:
             self.notify("run_paused")
         if self.moved:
             run.fence += 1
-            self._route()
-            schedule_message(run, self.now, self.rules)
+            if self.definition and spec and not run.status.ended:
+                routing.route(run, self.definition, spec, self.rules)
+            routing.schedule_message(run, self.now, self.rules)
             if run.ticket and not self.keeps_ticket:
-                self.post(run.id, InboxKind.RELEASE_TICKET, ticket=run.ticket)
+                self.post(run.id, InboxKind.RELEASE_TICKET, TicketRelease(ticket=run.ticket))
                 run.ticket = None
-        if self.returns_events or (self.wants_events and run.subscribed):
+        if self.returns_events or (self.wants_events and run.wait.subscribed):
             self.post(run.id, InboxKind.SUBSCRIBED)
         if run.parent_id:
-            change = position.is_blocked_by_pause(run) - position.is_blocked_by_pause(before)
-            if run.status.ended and not before.status.ended:
-                failure = f"Child {run.child_no} ({run.label or run.flow}, run {run.id}) {run.status}: {run.reason}"
-                failed = None if run.status is Status.FINISHED else failure
-                self.post(
-                    run.parent_id, InboxKind.CHILD, id=run.id, no=run.child_no, stuck=change, ended=1, failure=failed
-                )
-            elif change:
-                self.post(run.parent_id, InboxKind.CHILD, id=run.id, stuck=change, ended=0, failure=None)
+            update = children.update_for_parent(before, run)
+            if update:
+                self.post(run.parent_id, InboxKind.CHILD, update)
         return self.out
-
-    def _route(self) -> None:
-        """Store what a process without the code needs to send the next message, or to cancel."""
-        run, definition, spec = self.run, self.definition, self.spec
-        if definition is None or spec is None or run.status.ended:
-            return
-        home = run.home or {}
-        hook = spec.hooks.get(position.PHASE_HOOKS.get(run.phase, ""))
-        run.step = spec.name
-        run.timeout = spec.timeout or home.get("timeout")  # else the worker's own, which its claim sets
-        run.label = home.get("label") or spec.label or f"{definition.name}.{hook.name if hook else spec.name}"
-        run.queue = spec.queue or home.get("queue") or definition.queue or self.rules.queue_for(run.label)
-        run.cleanup = bool(definition.finalizer or definition.compensable or run.compensable or "on_exit" in spec.hooks)
-        if "compensate" in spec.hooks and spec.name not in (run.compensable or ()):
-            run.compensable = [*(run.compensable or ()), spec.name]
-
-
-def schedule_message(run: RunRow, now: datetime, rules: Rules) -> None:
-    """Within the horizon a message follows the commit, and `resend_at` is when to doubt it. Beyond, `send_at` waits."""
-    run.send_at = run.resend_at = None
-    run.sends = 0
-    if run.due_at is None or run.status not in (Status.READY, Status.WAITING):
-        return
-    if rules.horizon is not None and (run.due_at - now).total_seconds() <= rules.horizon:
-        run.resend_at, run.sends = resend_time(run, now, rules.settings), 1
-    else:
-        run.send_at = run.due_at
-
-
-def resend_time(run: RunRow, now: datetime, settings: Settings) -> datetime:
-    """When a message sent now may be taken for lost. The first few are each given twice as long."""
-    patience = settings.resend_after * 2 ** min(run.sends, 2)
-    return max(run.due_at or now, now) + timedelta(seconds=patience)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 from orchestrator.authoring.results import StepResult
+from orchestrator_stores.engine_state import Compensation
+from orchestrator_stores.enums import HookName
 from orchestrator_stores.records import Entry, InboxMessage, RunRow
 
 
@@ -41,7 +43,7 @@ class AttemptOutput:
 @dataclass(frozen=True, slots=True)
 class Returned:
     result: StepResult
-    hook: str | None = None
+    hook: HookName | None = None
     message: InboxMessage | None = None
     children: Sequence[RunRow] = ()
     history: Sequence[Entry] = ()  # of children that go on from those of an earlier run
@@ -57,14 +59,14 @@ class Respawned:
 
 @dataclass(frozen=True, slots=True)
 class HookDone:
-    hook: str
+    hook: HookName
     detail: str | None = None  # for the history
 
 
 @dataclass(frozen=True, slots=True)
 class Raised:
-    fault: ErrorInfo
-    hook: str | None
+    error: ErrorInfo
+    hook: HookName | None
     retryable: bool
     recorded: bool = False  # a timeout that the sweeper has already written to the history
     not_before: float = 0.0  # the least wait before a retry, in seconds
@@ -75,8 +77,8 @@ class NeedsOperator:
     """Only a person can help: a broken rule, state that does not fit, or the crash of an at-most-once step."""
 
     reason: str
-    fault: ErrorInfo
-    hook: str | None
+    error: ErrorInfo
+    hook: HookName | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,14 +116,14 @@ class Throttled:
 
 @dataclass(frozen=True, slots=True)
 class CompensationPlanned:
-    undo: list[dict[str, Any]]
+    compensations: Sequence[Compensation]
 
 
 @dataclass(frozen=True, slots=True)
 class KeyChecked:
     """A replacing run looked for the others with its hero or key. With none left, it now holds it."""
 
-    rivals: Sequence[str]
+    others: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,8 +146,8 @@ class Lost:
 class RolledBack:
     """The database undid the attempt's transaction: for a serialization failure or a deadlock, if `conflict`."""
 
-    fault: ErrorInfo
-    hook: str | None
+    error: ErrorInfo
+    hook: HookName | None
     conflict: bool
     disk_full: bool = False  # an outage, which is no fault of the step's however often it happens
 

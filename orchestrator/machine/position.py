@@ -3,57 +3,44 @@
 from __future__ import annotations
 
 import hashlib
-from datetime import UTC, datetime
+from datetime import datetime
 from uuid import UUID
 
 from orchestrator.authoring.definition import StepSpec
-from orchestrator_stores.enums import Phase, Status
+from orchestrator_stores.engine_state import End
+from orchestrator_stores.enums import HookName, Phase, Status
 from orchestrator_stores.records import RunRow
 
 UNKNOWN_CODE = "UnknownCode"
 IN_VISIT = (Phase.COMPUTE_DELAY, Phase.OPEN_WAIT, Phase.ENTER, Phase.TICK, Phase.REMIND, Phase.JOIN)
+# The code that `recovery="pause"` runs at most once. None is the body.
+HAVE_EFFECTS = (None, HookName.ON_ENTER, HookName.AFTER)
 PHASE_HOOKS = {
-    Phase.ENTER: "on_enter",
-    Phase.REMIND: "after",
-    Phase.EXIT: "on_exit",
-    Phase.RESET: "on_reset",
-    Phase.COMPENSATE: "compensate",
+    Phase.ENTER: HookName.ON_ENTER,
+    Phase.REMIND: HookName.AFTER,
+    Phase.EXIT: HookName.ON_EXIT,
+    Phase.RESET: HookName.ON_RESET,
+    Phase.COMPENSATE: HookName.COMPENSATE,
 }
 
 
-def at(timestamp: float | None) -> datetime | None:
-    return None if timestamp is None else datetime.fromtimestamp(timestamp, UTC)
-
-
-def has_mail(run: RunRow) -> bool:
-    return bool(run.mail and run.awaits and not run.mail.keys().isdisjoint(run.awaits))
+def has_unread(run: RunRow) -> bool:
+    """True if a signal or an event that the visit waits for has been delivered and not yet used."""
+    return not run.wait.unread.keys().isdisjoint(run.wait.awaits)
 
 
 def wait_satisfied(run: RunRow) -> bool:
-    """What the visit waits for has come, so its deadline no longer counts, though a hook may have to end first."""
-    return run.listening and has_mail(run)
+    """True if what the visit waits for has come. Its deadline then no longer counts."""
+    return run.wait.listening and has_unread(run)
 
 
 def signalled(run: RunRow) -> bool:
-    """The body is owed a message now. That outranks the reminders too."""
+    """True if the body should run now for a delivered signal or event. This comes before reminders."""
     return run.phase is Phase.TICK and wait_satisfied(run)
 
 
 def expired(run: RunRow, now: datetime) -> bool:
     return run.deadline_at is not None and run.deadline_at <= now and not wait_satisfied(run)
-
-
-def body_not_due(run: RunRow, now: datetime) -> bool:
-    """Time alone does not make the body due."""
-    return run.listening or run.phase is Phase.JOIN or (at(run.tick_at) or now) > now
-
-
-def reminds(run: RunRow, now: datetime) -> bool:
-    """Whether an attempt made at this time runs a reminder. One never comes between the attempts of a tick."""
-    if run.phase not in (Phase.TICK, Phase.JOIN):
-        return run.phase is Phase.REMIND
-    due = run.remind_at is not None and (at(run.remind_at) or now) <= now
-    return due and not signalled(run) and (body_not_due(run, now) or run.attempt == 1)
 
 
 def events_changed(run: RunRow, spec: StepSpec | None) -> bool:
@@ -64,56 +51,53 @@ def events_changed(run: RunRow, spec: StepSpec | None) -> bool:
 
 
 def spawned_here(run: RunRow) -> bool:
-    return run.brood is not None and run.brood["visit"] == run.visit and run.brood["parent"] == run.id
-
-
-def respawns(run: RunRow) -> bool:
-    """True if the run was restarted at a spawn, and has not made that spawn's children again yet."""
-    carried = run.carried
-    if carried is None or carried.get("anew") or run.phase not in (Phase.COMPUTE_DELAY, Phase.OPEN_WAIT, Phase.TICK):
-        return False
-    return bool(carried["visit"] == run.visit and not spawned_here(run))
+    """True if the run's latest children are those of its present visit."""
+    group = run.related.child_group
+    return group is not None and (group.parent, group.visit) == (run.id, run.visit)
 
 
 def owes_exit(run: RunRow) -> bool:
     """True if the visit's body has begun, or may have."""
-    return run.entered_at is not None or run.maybe_entered
+    return run.entered_at is not None or run.attempts.maybe_entered
 
 
 def live_children(run: RunRow) -> int:
-    return int(run.brood["total"] - run.brood["ended"]) if run.brood else 0
+    group = run.related.child_group
+    return group.total - group.ended if group else 0
 
 
 def is_ending(run: RunRow) -> bool:
-    """The run is on its way to an ending that a cancel can no longer change."""
-    return run.ending is not None or (run.then or {}).get("status") in (Status.FAILED, Status.CANCELLED)
+    """True if the run is on its way to an ending that a cancel can no longer change."""
+    move = run.control.next_move
+    return run.cleanup.ending is not None or (isinstance(move, End) and move.status is not Status.FINISHED)
 
 
 def is_blocked_by_pause(run: RunRow) -> bool:
-    return run.status is Status.PAUSED or (not run.status.ended and bool(run.brood and run.brood.get("stuck")))
+    """True if the run is paused, or waits for a child that is blocked by a pause."""
+    group = run.related.child_group
+    return run.status is Status.PAUSED or (not run.status.ended and group is not None and group.stuck > 0)
 
 
 def is_paused_for_code(run: RunRow) -> bool:
-    """Paused for want of code, to be resumed by a worker that has it."""
+    """True if the run is paused until a worker has its code."""
     return run.status is Status.PAUSED and run.error_type == UNKNOWN_CODE
 
 
-def pending_hook(run: RunRow) -> str | None:
-    """What the run's next attempt does, as the history calls it: None for the step's body."""
-    if run.phase is Phase.TICK:
-        return "wait" if run.listening and not has_mail(run) else None
-    return PHASE_HOOKS.get(run.phase, run.phase.value)
-
-
 def takes(run: RunRow, name: str, visit: int | None) -> bool:
-    """Whether a signal or event, sent for this visit or for none, may still be used."""
+    """True if a signal or event, sent for this visit or for none, may still be used."""
     if run.status.ended or is_ending(run) or visit not in (None, run.visit):
         return False
-    return name not in (run.spent or ()) or (visit is not None and bool(run.awaits))
+    return name not in run.wait.closed_signals or (visit is not None and bool(run.wait.awaits))
 
 
 def idempotency_key(run: RunRow, visit: int, tick: int, hook: str | None) -> str:
-    """It leaves out the step's name, so that a rename does not change it."""
-    seed = run.origin[0] if run.origin and run.origin[1] == visit else run.id
-    part = tick if hook is None else f"{hook}/{tick if hook in ('guard', 'on_resume', 'after') else 0}"
-    return str(UUID(bytes=hashlib.sha256(f"{seed}/{visit}/{part}".encode()).digest()[:16], version=4))
+    """The key of a body or a hook. It leaves out the step's name, so that a rename does not change it."""
+    origin = run.options.origin
+    owner = origin.run_id if origin and origin.visit == visit else run.id
+    if hook is None:
+        part = str(tick)
+    elif hook in (HookName.GUARD, HookName.ON_RESUME, HookName.AFTER):
+        part = f"{hook}/{tick}"
+    else:
+        part = f"{hook}/0"
+    return str(UUID(bytes=hashlib.sha256(f"{owner}/{visit}/{part}".encode()).digest()[:16], version=4))

@@ -10,11 +10,11 @@ from orchestrator.client import actions
 from orchestrator.client.targets import RunTarget
 from orchestrator.errors import InvalidTransition
 from orchestrator.machine import position
-from orchestrator.machine.builder import resend_time
 from orchestrator.machine.inputs import Lost, Resume
+from orchestrator.machine.missing_code import missing_code
+from orchestrator.machine.routing import resend_time
 from orchestrator.runtime import delivery, logs
 from orchestrator.runtime.engine import Engine, log
-from orchestrator.runtime.registry import missing_code
 from orchestrator_stores import workers
 from orchestrator_stores.application import sessions
 from orchestrator_stores.enums import Status

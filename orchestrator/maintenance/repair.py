@@ -120,7 +120,7 @@ def _resend(engine: Engine, report: _Repair) -> None:
         for run in batch:
             if not engine.simulated and (why := stalls.unserved(engine, run.queue, live)):
                 report.unfixable.add(run, "none", why)
-            elif run.unknown_since:
+            elif run.attempts.code_missing_since:
                 report.unfixable.add(run, "none", run.reason or "")
         if not engine.reachable:  # another process's embedded worker: its sweeper reads the database
             continue

@@ -18,7 +18,7 @@ from orchestrator_stores.runs import checkpoints, queries
 
 def rerun(engine: Engine, old: RunRow, seed: NewRun, by: str | None, *, once: bool) -> RunRow:
     """Start `seed` with the old job's hero, key, context and queue, and link the two in their histories."""
-    seed = replace(seed, queue=(old.home or {}).get("queue"), priority=old.priority)
+    seed = replace(seed, queue=old.options.overrides.queue, priority=old.priority)
     fields = {name: getattr(old, name) for name in (*INHERITED, "hero_type", "hero_id", "hero_model", "run_key")}
     # An input that was secret stays masked, even if the latest version does not mark it.
     if hidden := Secrets(old).within(json.loads(seed.state), json.loads(old.context or "{}")):
@@ -29,7 +29,7 @@ def rerun(engine: Engine, old: RunRow, seed: NewRun, by: str | None, *, once: bo
             raise not_found(old.id)
         if once and queries.was_restarted(unit.connection, old.id):
             raise InvalidTransition(f"Job {old.id} has been run again already.")
-        run = starting._insert(engine, unit, seed, fields, "reject" if old.exclusive else "allow")
+        run = starting._insert(engine, unit, seed, fields, "reject" if old.options.exclusive else "allow")
         now = run.created_at
         leads_to = Entry(old.id, "operator", old.step, old.visit, "restarted", now, detail=run.id, actor=by)
         comes_from = Entry(run.id, "operator", run.step, run.visit, "continues", now, detail=old.id, actor=by)

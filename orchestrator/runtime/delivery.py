@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
@@ -10,8 +9,9 @@ import sqlalchemy as sa
 
 from orchestrator.machine import position
 from orchestrator.machine.decide import decide
+from orchestrator.machine.inbox import answers_for_pruned_run
 from orchestrator.machine.inputs import Delivered, Input
-from orchestrator.machine.operators import turns_owed
+from orchestrator.machine.payloads import TicketRelease
 from orchestrator.runtime.current import outside_steps
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores import limits
@@ -85,7 +85,7 @@ def read_messages(
 
 def _take_events(engine: Engine, connection: sa.Connection, run: RunRow) -> bool:
     keyed_events.give_back(connection, run.id)
-    if not run.subscribed or position.is_ending(run):
+    if not run.wait.subscribed or position.is_ending(run):
         return False
     keep = timedelta(seconds=engine.settings.keep_events)
     database = engine.database
@@ -107,7 +107,7 @@ def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool) -> lis
             inbox.remove(
                 connection, [message.id for message in messages if message.kind is not InboxKind.RELEASE_TICKET]
             )
-            answers = turns_owed(messages)
+            answers = answers_for_pruned_run(messages)
             inbox.post(connection, answers, database.estimate())
             more += [message.run_id for message in answers]
     more += [run_id] if len(messages) == inbox.BATCH else []
@@ -117,7 +117,7 @@ def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool) -> lis
         more += [message.run_id for message in transition.messages]
     if vacating := [message for message in messages if message.kind is InboxKind.RELEASE_TICKET]:
         for follow_up in vacating:
-            more += limits.vacate(database, run_id, json.loads(follow_up.payload or "")["ticket"])
+            more += limits.vacate(database, run_id, TicketRelease.of(follow_up).ticket)
         with database.connect() as connection:
             inbox.remove(connection, [follow_up.id for follow_up in vacating])
     return more
@@ -131,7 +131,7 @@ def _route_new_events(engine: Engine, run_id: str) -> list[str]:
 
 def collect(engine: Engine, run: RunRow) -> None:
     """Bring in all that has been committed for one run, before its deadline is acted on."""
-    others = _route_new_events(engine, run.id) if run.subscribed else []
+    others = _route_new_events(engine, run.id) if run.wait.subscribed else []
     while run.id in (more := _deliver_to(engine, run.id, in_worker=True, wait=True)):
         others += more
     deliver(engine, others + more, in_worker=True)

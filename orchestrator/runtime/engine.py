@@ -16,7 +16,7 @@ from tzlocal import get_localzone
 from orchestrator.authoring.state import Bounds
 from orchestrator.authoring.timetables import Schedule
 from orchestrator.errors import DatabaseUnavailable, InvalidInput
-from orchestrator.machine.builder import Rules, resend_time
+from orchestrator.machine.routing import Rules, resend_time
 from orchestrator.runtime.integration import Integration
 from orchestrator.runtime.logs import Logs
 from orchestrator.runtime.observers import Observer

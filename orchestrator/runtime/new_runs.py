@@ -10,41 +10,40 @@ from orchestrator.authoring.definition import Definition, NewRun
 from orchestrator.durations import moment
 from orchestrator.machine.decide import first
 from orchestrator.runtime.engine import Engine
+from orchestrator_stores.engine_state import KeyOrigin, Overrides, StartOptions
 from orchestrator_stores.enums import Phase, Status
-from orchestrator_stores.records import INHERITED, RunRow
+from orchestrator_stores.records import RunRow
 from orchestrator_tasks import headers
 
 
-def new_run(engine: Engine, seed: NewRun, now: datetime, **fields: Any) -> RunRow:
+def new_run(
+    engine: Engine,
+    new: NewRun,
+    now: datetime,
+    *,
+    hero_model: str | None = None,
+    exclusive: bool = False,
+    origin: KeyOrigin | None = None,
+    **fields: Any,
+) -> RunRow:
     """`fields` are those of `RunRow`, such as the hero's or the parent's."""
-    definition, run_id = seed.definition, fields.pop("id", None) or validation.new_run_id()
-    home: dict[str, Any] = {"queue": seed.queue, "timeout": seed.timeout, "label": seed.label}
-    # Kept on the run, so that a console without the flow's code masks them too.
-    home["redacted"] = sorted({*definition.redacted, *seed.redacted}) or None
-    fields = {
-        "version": definition.version,
-        "step": definition.first,
-        "root_id": run_id,
-        "priority": seed.priority,
-        **fields,
-    }
-    run = RunRow(run_id, definition.name, queue="", created_at=now, updated_at=now, state=seed.state, **fields)
-    run.home = {name: value for name, value in home.items() if value is not None} or None
-    run.due_at = now if seed.delay is None else moment(seed.delay, now, "delay")
+    definition, run_id = new.definition, fields.pop("id", None) or validation.new_run_id()
+    options = StartOptions(origin=origin, exclusive=exclusive, hero_model=hero_model)
+    redacted = tuple(sorted({*definition.redacted, *new.redacted}))
+    if redacted or new.queue or new.timeout or new.label:
+        options.overrides = Overrides(queue=new.queue, timeout=new.timeout, label=new.label, redacted=redacted)
+    defaults = {"version": definition.version, "step": definition.first, "root_id": run_id, "priority": new.priority}
+    fields = {**defaults, "options": options, **fields}
+    run = RunRow(run_id, definition.name, queue="", created_at=now, updated_at=now, state=new.state, **fields)
+    run.due_at = now if new.delay is None else moment(new.delay, now, "delay")
     engine.tell("starting", run)
     placed = first(run, now, engine.rules, definition)
     if arrival := arrival_of(placed, definition, now):
         placed = first(run, now, engine.rules, definition, arrival)
     if "headers" not in fields:  # a child or a restart inherits them
         placed.headers = engine.starting_headers(placed)
-    placed.headers = headers.merged(placed.headers, headers.decode(seed.headers))
+    placed.headers = headers.merged(placed.headers, headers.decode(new.headers))
     return placed
-
-
-def family_of(parent: RunRow) -> dict[str, Any]:
-    """The fields that a child of the parent's current visit takes from it."""
-    inherited = {name: getattr(parent, name) for name in INHERITED}
-    return {"parent_id": parent.id, "parent_visit": parent.visit, "root_id": parent.root_id, **inherited}
 
 
 def arrival_of(run: RunRow, definition: Definition, now: datetime) -> datetime | None:

@@ -22,7 +22,7 @@ class Observer:
     """The base of telemetry. Errors in these methods are logged and never touch a run."""
 
     def starting(self, run: RunRow) -> None:
-        """Before a new run is written, in its caller's thread. It may set `run.trace`."""
+        """Before a new run is written, in its caller's thread. It may set `run.options.trace`."""
 
     def started(self, run: RunRow) -> None:
         """After a new run's commit."""
@@ -32,7 +32,7 @@ class Observer:
         return contextlib.nullcontext()
 
     def checkpointing(self, transition: Transition) -> None:
-        """Within `attempt`, before its checkpoint is written. It may set `transition.run.trace`."""
+        """Within `attempt`, before its checkpoint is written. It may set `transition.run.options.trace`."""
 
     def committed(self, transition: Transition) -> None:
         """After each transition, in the process that committed it."""
@@ -49,7 +49,7 @@ class Observer:
 
 def step_name(run: RunRow) -> str:
     """The step as telemetry names it. A Celery task that runs as a child goes by the task's name."""
-    return str((run.home or {}).get("label") or run.step)
+    return str(run.options.overrides.label or run.step)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,6 @@ from collections.abc import Callable
 
 from orchestrator.authoring.definition import Definition
 from orchestrator.errors import DefinitionError, UnknownFlow, nearest
-from orchestrator.machine import position
-from orchestrator.machine.inputs import CodeMissing
-from orchestrator_stores.enums import Phase
 from orchestrator_stores.records import RunRow
 
 
@@ -51,43 +48,3 @@ class Registry:
         """The run's definition, if this process can move it without loading its state."""
         definition = self.find(run)
         return definition if definition and definition.version == run.version and definition.find(run.step) else None
-
-
-def missing_code(definition: Definition | None, run: RunRow) -> CodeMissing | None:
-    """What keeps a worker with this definition from the run's next attempt."""
-    if definition is None:
-        return CodeMissing(f"A worker does not have the flow {run.flow!r}.")
-    if definition.version < run.version:
-        return CodeMissing(
-            f"A worker has version {definition.version} of {run.flow}, and this run needs {run.version}."
-        )
-    if run.phase is Phase.PLAN_COMPENSATION:
-        needed = run.compensable or []
-    elif run.phase is Phase.LEAVE and run.then:
-        # A step that is only being left matters if it may have an on_exit, or must say what follows it.
-        needed = [run.step] if position.owes_exit(run) or run.then["to"] in ("next", "repeat") else []
-        needed += [run.then["step"]] if run.then["to"] == "goto" else []
-    elif run.phase is Phase.COMPENSATE and not run.undo:
-        needed = []
-    elif definition.version > run.version and not definition.upgrades:
-        return CodeMissing(
-            f"Version {definition.version} of {run.flow} has no `upgrade` for this run of version {run.version}.",
-            hopeless=True,
-        )
-    else:
-        needed = [run.step]
-    for step in needed:
-        if definition.find(step) is None:
-            return CodeMissing(f"A worker's {run.flow} has no step {step!r}; if it was renamed, say so with `was`.")
-    if name := _strange_message(definition, run):
-        return CodeMissing(f"A worker's {run.flow}.{run.step} does not wait for {name!r}, which this run has received.")
-    missing = definition.missing and definition.missing(run)
-    return CodeMissing(missing) if missing else None
-
-
-def _strange_message(definition: Definition, run: RunRow) -> str | None:
-    """A body that was written for "approved" alone must not be run for "rejected"."""
-    spec = definition.find(run.step)
-    if not (run.mail and run.awaits and run.phase is Phase.TICK and spec and spec.awaits):
-        return None
-    return next((name for name in run.mail if name in run.awaits and name not in spec.awaits), None)

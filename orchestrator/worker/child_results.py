@@ -20,24 +20,24 @@ _BATCH_CHILDREN = 500
 _PRUNED = "The children's results have been pruned. Restart the run at the step that spawns them."
 
 
-def child_results(engine: Engine, brood: dict[str, Any], secrets: hidden_values.Secrets) -> list[Any]:
+def child_results(engine: Engine, group: ChildGroup, secrets: hidden_values.Secrets) -> list[Any]:
     """A plain list, unless it would be too large to save. The redacted values in it are added to `secrets`."""
 
     def measure() -> list[queries.ChildSize]:
         with engine.database.connect() as connection:
-            return queries.child_sizes(connection, brood["parent"], brood["visit"])
+            return queries.child_sizes(connection, group.parent, group.visit)
 
     def read(numbers: range) -> list[Any]:
-        children = engine.retry_during_outage(lambda: _read_children(engine, brood, numbers))
+        children = engine.retry_during_outage(lambda: _read_children(engine, group, numbers))
         if len(children) != len(numbers):
             raise NonRetryable(_PRUNED)
-        return [_outcome(engine, child, brood["on_error"], secrets) for child in children]
+        return [_outcome(engine, child, group.on_error, secrets) for child in children]
 
     sizes = engine.retry_during_outage(measure)
-    if len(sizes) != brood["total"]:
+    if len(sizes) != group.total:
         raise NonRetryable(_PRUNED)
     for child in sizes:
-        if child.status != Status.FINISHED and brood["on_error"] != "collect":
+        if child.status != Status.FINISHED and group.on_error != "collect":
             raise NonRetryable(
                 f'Child {child.id} is {child.status} and has no result. Spawn with on_error="collect" to see it.'
             )
@@ -56,10 +56,10 @@ def _batches(sizes: Sequence[queries.ChildSize]) -> Iterator[range]:
             start, size = stop, 0
 
 
-def _read_children(engine: Engine, brood: dict[str, Any], numbers: range) -> list[RunRow]:
+def _read_children(engine: Engine, group: ChildGroup, numbers: range) -> list[RunRow]:
     """Only a child's state tells which values of its result are redacted."""
     with engine.database.connect() as connection:
-        children = queries.children(connection, brood["parent"], brood["visit"], numbers)
+        children = queries.children(connection, group.parent, group.visit, numbers)
         marked = [child.id for child in children if child.state is None and _marked_names(engine, child)]
         states = queries.states(connection, marked) if marked else {}
     for child in children:

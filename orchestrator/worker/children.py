@@ -38,10 +38,10 @@ class _TaskDefinition(Definition):
 def task_flow(engine: Engine) -> Definition:
     def call(state: TaskCall, ctx: Any) -> Any:
         run: RunRow = ctx._run
-        if run.earlier:
+        if run.restart.earlier:
             # A restart gives the task all of its retries again: only those of this run count.
-            state.retries = max(min(state.retries, run.attempt - 1 - run.crashes), 0)
-        task_id = run.origin[0] if run.origin else run.id
+            state.retries = max(min(state.retries, run.attempt - 1 - run.attempts.crashes), 0)
+        task_id = run.options.origin[0] if run.options.origin else run.id
         request = headers.request_fields(run.headers)
         request.update(id=task_id, root_id=run.root_id, parent_id=run.parent_id)
         request.update(hostname=run.worker, retries=state.retries)

@@ -27,7 +27,7 @@ from orchestrator.validation import one_of, whole
 from orchestrator.worker.child_results import child_results
 from orchestrator.worker.children import seed_of
 from orchestrator_stores.application.sessions import StepTransaction
-from orchestrator_stores.enums import Status
+from orchestrator_stores.enums import HookName, Status
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints
 
@@ -52,7 +52,7 @@ class StepContext:
         self._definition = definition
         self._transaction = transaction
         self._secrets = secrets
-        self._hook: str | None = None
+        self._hook: HookName | None = None
         self._made: list[StepResult] = []
         self._progress: tuple[int, int | None] | None = None
         self._output: str | None = None
@@ -78,7 +78,9 @@ class StepContext:
     def idempotency_key(self) -> str:
         """The same across retries, crashes and resumes. Different for each visit, tick and hook."""
         run = self._run
-        return position.idempotency_key(run, run.visit, run.reminded if self._hook == "after" else run.tick, self._hook)
+        return position.idempotency_key(
+            run, run.visit, run.wait.reminded if self._hook == HookName.AFTER else run.tick, self._hook
+        )
 
     @property
     def step_key(self) -> str:
@@ -99,29 +101,29 @@ class StepContext:
     def hero(self) -> Any:
         """The hero's row, loaded in the step's transaction; or its `(type, id)` pair; or None."""
         run = self._run
-        if run.hero_model:
+        if run.options.hero_model:
             return self._engine.integration.load_hero(run, self._transaction)
         return (run.hero_type, run.hero_id) if run.hero_type else None
 
     @cached_property
     def results(self) -> list[Any]:
         """The results of the latest `spawn`, in the order of its children."""
-        if self._run.brood is None:
+        if self._run.related.child_group is None:
             raise StepMisuse(f"{self._where} reads ctx.results, but no earlier step has spawned children.")
-        return child_results(self._engine, self._run.brood, self._secrets)
+        return child_results(self._engine, self._run.related.child_group, self._secrets)
 
     @property
     def undoing(self) -> Undoing:
         """In a `compensate` hook: the step being undone."""
-        if self._hook != "compensate" or not self._run.undo:
+        if self._hook != HookName.COMPENSATE or not self._run.cleanup.compensations:
             raise StepMisuse(f"{self._where} reads ctx.undoing, which only a compensate hook has.")
-        undo = self._run.undo[0]
+        undo = self._run.cleanup.compensations[0]
         return Undoing(undo["step"], undo["completed"], undo["key"])
 
     @property
     def ending(self) -> Ending | None:
         """How the run is about to end, once that is settled."""
-        how = self._run.ending or self._run.then or {}
+        how = self._run.cleanup.ending or self._run.control.next_move or {}
         return Ending(Status(how["status"]), how["reason"]) if "status" in how else None
 
     @property
@@ -130,7 +132,9 @@ class StepContext:
         if not self._cancelled and self._may_poll("cancelled"):
             with contextlib.suppress(DatabaseUnavailable), self._engine.database.connect() as connection:
                 row = checkpoints.read(connection, self.run_id)
-                self._cancelled = row is None or row.fence != self._run.fence or (row.request or {}).get("to") == "end"
+                self._cancelled = (
+                    row is None or row.fence != self._run.fence or (row.control.request or {}).get("to") == "end"
+                )
         return self._cancelled
 
     def progress(self, done: int, total: int | None = None) -> None:
@@ -174,7 +178,7 @@ class StepContext:
         """Visit a step, given by name or as `self.step`."""
         name = step if isinstance(step, str) else getattr(step, "name", getattr(step, "__name__", repr(step)))
         spec = self._definition.find(name)
-        if spec is None or (spec.name == self._definition.finalizer and self._run.ending is None):
+        if spec is None or (spec.name == self._definition.finalizer and self._run.cleanup.ending is None):
             raise StepMisuse(
                 f"{self._where} goes to {name!r}, which is not a step.{nearest(name, self._definition.targets)}"
             )

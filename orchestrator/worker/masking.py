@@ -33,14 +33,14 @@ def _keep_hidden(attempt: Attempt, report: inputs.AttemptReport) -> None:
         secrets.pass_on(report.children)
         for child in report.children:
             _mark_arguments(child)
-    if attempt.work:
-        attempt.work = replace(attempt.work, hidden=secrets.to_save(attempt.work.state, result))
+    if attempt.output:
+        attempt.output = replace(attempt.output, hidden=secrets.to_save(attempt.output.state, result))
 
 
 def _mark_arguments(child: RunRow) -> None:
     """A task that is given a redacted value shows none of its arguments."""
     if child.flow == TASK_FLOW and child.hidden:
-        child.home = {**(child.home or {}), "redacted": ["arguments"]}
+        child.options.overrides = {**(child.options.overrides or {}), "redacted": ["arguments"]}
 
 
 def _scrubbed(attempt: Attempt, report: inputs.AttemptReport) -> inputs.AttemptReport:
@@ -53,14 +53,14 @@ def _scrubbed(attempt: Attempt, report: inputs.AttemptReport) -> inputs.AttemptR
 
     if attempt.error and (clean(fault := error_info(attempt.error)) != fault or _repr_quotes(attempt.error, hidden)):
         attempt.error = redaction.RedactedError(str(clean(fault))).with_traceback(attempt.error.__traceback__)
-    if attempt.work and attempt.work.output:
-        output = redaction.mask(json.loads(attempt.work.output), names, hidden)
-        attempt.work = replace(attempt.work, output=json.dumps(output))
+    if attempt.output and attempt.output.output:
+        output = redaction.mask(json.loads(attempt.output.output), names, hidden)
+        attempt.output = replace(attempt.output, output=json.dumps(output))
     match report:
         case inputs.Raised() | inputs.RolledBack():
-            return replace(report, fault=clean(report.fault))
+            return replace(report, error=clean(report.error))
         case inputs.NeedsOperator():
-            return replace(report, fault=clean(report.fault), reason=redaction.scrub(report.reason, hidden))
+            return replace(report, error=clean(report.error), reason=redaction.scrub(report.reason, hidden))
         case inputs.Returned(result) if result.reason:
             return replace(report, result=replace(result, reason=redaction.scrub(result.reason, hidden)))
     return report

@@ -7,9 +7,10 @@ from orchestrator.machine.inputs import ErrorInfo, RolledBack
 from orchestrator.machine.rollbacks import CONFLICT
 from orchestrator_stores.application.isolation import find_conflict
 from orchestrator_stores.db.outages import cause_of, is_disk_full
+from orchestrator_stores.enums import HookName
 
 
-def rolled_back(error: BaseException, hook: str | None) -> RolledBack:
+def rolled_back(error: BaseException, hook: HookName | None) -> RolledBack:
     """Its message is the database's own, without the statement or its values."""
     conflict = find_conflict(error)
     kind = CONFLICT if conflict else "TransactionLost"

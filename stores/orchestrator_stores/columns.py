@@ -101,3 +101,22 @@ def _server_time(element: ServerTime, compiler: Any, **_: Any) -> str:
     if compiler.dialect.name in MYSQL:
         return "UTC_TIMESTAMP(6)"
     return "SYS_EXTRACT_UTC(SYSTIMESTAMP)" if compiler.dialect.name == "oracle" else "clock_timestamp()"
+
+
+class JsonText(FunctionElement[str]):
+    """The value at a path in a JSON column, as text. It is null if there is none."""
+
+    type = sa.String()
+    inherit_cache = True
+
+    def __init__(self, column: sa.Column[Any], *path: str) -> None:
+        super().__init__(column, *(sa.literal_column(key) for key in path))
+
+
+@compiles(JsonText)
+def _json_text(element: JsonText, compiler: Any, **options: Any) -> str:
+    column, *path = (compiler.process(clause, **options) for clause in element.clauses)
+    if compiler.dialect.name == "postgresql":
+        return f"({column} #>> '{{{','.join(path)}}}')"
+    function = "JSON_EXTRACT" if compiler.dialect.name == "sqlite" else "JSON_VALUE"
+    return f"{function}({column}, '$.{'.'.join(path)}')"

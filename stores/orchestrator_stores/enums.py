@@ -56,3 +56,85 @@ class InboxKind(StrEnum):
     # The last two are follow-ups that must follow a commit, written with it so that a crash cannot skip them.
     SUBSCRIBED = "subscribed"  # take the keyed events that the run is owed, and give back those that it left unused
     RELEASE_TICKET = "vacate"
+
+
+class LossKind(StrEnum):
+    """How a run's last attempt was lost. It is `RESUMED` once that needs no more than `on_resume`."""
+
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    RESUMED = "resumed"
+
+
+class PausedFrom(StrEnum):
+    """What a paused run was doing: the status that it had, or an attempt that ended in the pause."""
+
+    READY = "ready"
+    WAITING = "waiting"
+    ATTEMPT = "attempt"
+
+
+class HookName(StrEnum):
+    """The hook or option that acted, in the history. It is None for a step's body."""
+
+    GUARD = "guard"
+    ON_ENTER = "on_enter"
+    AFTER = "after"
+    ON_RESUME = "on_resume"
+    ON_EXIT = "on_exit"
+    ON_RESET = "on_reset"
+    COMPENSATE = "compensate"
+    # Options and checks.
+    CANCEL_IF = "cancel_if"
+    SKIP_IF = "skip_if"
+    DELAY = "delay"
+    DEADLINE = "deadline"
+    LIMIT = "limit"
+    HERO = "hero"
+    EVENT_KEY = "event key"
+    # The engine's own work. An attempt that is lost in a phase without a hook has that phase's value.
+    LOAD = "load"
+    PREPARE_SESSION = "prepare_session"
+    SIGNAL = "signal"
+    WAIT = "wait"
+    RESTART = "restart"
+    RECOVERY = "recovery"
+    SUCCEED = "succeed"
+    ARRIVE = "arrive"
+    OPEN = "open"
+    JOIN = "join"
+    LEAVE = "leave"
+    UNWIND = "unwind"
+
+
+class Outcome(StrEnum):
+    """What a history entry records."""
+
+    DONE = "done"
+    SKIPPED = "skipped"
+    GOTO = "goto"
+    STAY = "stay"
+    WAIT = "wait"
+    REPEAT = "repeat"
+    REATTEMPT = "reattempt"
+    SPAWNED = "spawned"
+    PAUSED = "paused"
+    FINISHED = "finished"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    CRASHED = "crashed"
+    CONFLICT = "conflict"
+    WAITING = "waiting"
+    DEADLINE = "deadline"
+    # Of a signal or an event.
+    RECEIVED = "received"
+    UNUSED = "unused"
+    KEPT = "kept"
+    # Of an operator's action, as are some of those above.
+    RESUMED = "resumed"
+    FORCED = "forced"
+    REFUSED = "refused"
+    RESTARTED = "restarted"
+    CONTINUES = "continues"

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from datetime import datetime
+from operator import attrgetter
 from typing import Any
 
+from orchestrator_stores.engine_state import (
+    AttemptState,
+    CleanupState,
+    ControlState,
+    RelatedRuns,
+    RestartState,
+    StartOptions,
+    WaitState,
+)
 from orchestrator_stores.enums import InboxKind, Phase, Status
 
+NAME_LENGTH = 255
 NO_MAP = "{}"  # the `schema_map` of a run that was started without one
 
 
@@ -15,8 +26,7 @@ NO_MAP = "{}"  # the `schema_map` of a run that was started without one
 class RunRow:
     """One run: its checkpoint. `state`, `context` and `result` are JSON text.
 
-    The fields from `failures` on are the engine's own bookkeeping and share the `memo` columns. None of them grows
-    with the steps taken. Their values are replaced, never changed in place, so a shallow copy is a snapshot.
+    The fields up to `attempts` are its columns. The rest are the engine state, which shares the `memo` columns.
     """
 
     id: str
@@ -72,45 +82,26 @@ class RunRow:
     hidden: str | None = None  # redacted values that it was handed by another run
     wait_digest: str | None = None  # of the events that its step waited for when it subscribed
 
-    failures: int = 0  # of the retry budget
-    crashes: int = 0
-    lost: str | None = None  # how the last attempt was lost: "crashed" or "timeout"; "resumed" once a person knows
-    unknown_since: float | None = None  # when a worker first lacked this run's code
-    tick_at: float | None = None  # when a polling step ticks next, or a run that must first wait its turn may begin
-    remind_at: float | None = None
-    reminded: int = 0
-    waived: bool = False  # an operator has skipped the reminder that is due
-    awaits: dict[str, bool] | None = None  # the names that this visit waits for, and whether each is a mailbox
-    listening: bool = False  # the body runs only for a message
-    subscribed: bool = False
-    mail: dict[str, int] | None = None  # messages delivered and not yet used, by name
-    spent: list[str] | None = None  # signal names that an ended visit waited for
-    nudged: bool = False  # its turn came while it was running
-    request: dict[str, Any] | None = None  # a pause or cancel that waits for the running attempt
-    paused_from: str | None = None
-    then: dict[str, Any] | None = None  # where to go once the step has been left
-    ending: dict[str, Any] | None = None  # how the run will end, once it has cleaned up
-    undo: list[dict[str, Any]] | None = None
-    compensable: list[str] | None = None  # the steps reached that had a compensation then
-    compensated: bool = False
-    cleanup: bool = False  # ending this run takes the flow's code
-    brood: dict[str, Any] | None = None  # the children of the latest spawn
-    held: bool = False  # a child over its parent's limit
-    successors: list[str] | None = None
-    origin: list[Any] | None = None  # the run and visit whose idempotency keys a restarted run keeps
-    exclusive: bool = False
-    hero_model: str | None = None
-    home: dict[str, Any] | None = None  # queue, timeout and label given at the start
-    trace: dict[str, str] | None = None
-    topics: dict[str, list[str]] | None = None  # what it has subscribed to, by the event's name
-    maybe_entered: bool = False  # the visit's first attempt was lost, and its body may have begun
-    earlier: dict[str, Any] | None = None  # the `ids` of the runs that this one restarts, and `since` when they lived
-    interrupted: dict[str, Any] | None = None  # for a restart: its children, and a move that a cancel overrode
-    carried: dict[str, Any] | None = None  # the spawn of an earlier run whose children this one goes on with
-    seed_digest: str | None = None  # of what a child was spawned with
-    first_state: dict[str, Any] | None = None  # of a child that may be compensated, and must then begin anew
-    unknown: dict[str, dict[str, Any]] | None = None  # keys that a newer release wrote, by column
+    attempts: AttemptState = field(default_factory=AttemptState)
+    wait: WaitState = field(default_factory=WaitState)
+    control: ControlState = field(default_factory=ControlState)
+    cleanup: CleanupState = field(default_factory=CleanupState)
+    related: RelatedRuns = field(default_factory=RelatedRuns)
+    options: StartOptions = field(default_factory=StartOptions)
+    restart: RestartState = field(default_factory=RestartState)
+    unknown_keys: dict[str, dict[str, Any]] = field(default_factory=dict)  # that a newer release wrote, by column
 
+    def copy(self) -> RunRow:
+        """A snapshot, which later changes to this row leave alone."""
+        groups = [kind(*values(self)) for kind, values in _GROUP_VALUES]
+        return RunRow(*_column_values(self), *groups, self.unknown_keys)  # type: ignore[call-arg]
+
+
+GROUPS: dict[str, Any] = {
+    each.name: each.default_factory for each in fields(RunRow) if is_dataclass(each.default_factory)
+}
+_column_values = attrgetter(*(each.name for each in fields(RunRow) if each.default_factory is MISSING))
+_GROUP_VALUES = [(kind, attrgetter(*(f"{name}.{each.name}" for each in fields(kind)))) for name, kind in GROUPS.items()]
 
 # What the runs that come from a run take over from it: its children and its restarts.
 INHERITED = ("context", "headers", "schema_map", "hidden")
@@ -188,6 +179,3 @@ class Transition:
             or self.used
             or self.discard
         )
-
-
-NAME_LENGTH = 255

@@ -70,7 +70,7 @@ def _going(connection: sa.Connection, among: sa.ColumnElement[bool]) -> str | No
     busy = [Status.READY.value, Status.RUNNING.value, Status.WAITING.value]
     for row in connection.execute(sa.select(*WITHOUT_STATE).where(among, runs.c.status.in_(busy))).all():
         run = read_run(row)
-        blocked = run.status is Status.WAITING and (run.brood or {}).get("stuck")
-        if not run.held and (not blocked or _going(connection, runs.c.parent_id == run.id)):
+        blocked = run.status is Status.WAITING and (run.related.child_group or {}).get("stuck")
+        if not run.control.held and (not blocked or _going(connection, runs.c.parent_id == run.id)):
             return run.id
     return None

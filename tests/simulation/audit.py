@@ -112,7 +112,7 @@ class Audit:
 
     def _check_key(self, call, story, row, ctx):
         ticks = sum(c.visit == call.visit for c in story.committed("body"))
-        rounds = {"body": ticks, "guard": ticks, "on_resume": ticks, "after": ctx._run.reminded}
+        rounds = {"body": ticks, "guard": ticks, "on_resume": ticks, "after": ctx._run.wait.reminded}
         place = (call.visit, call.hook, rounds.get(call.hook))
         self.expect(story.keys.setdefault(place, call.key) == call.key, "stable key", call, "has a new key")
         owner = self._key_owners.setdefault((call.key, row.origin and row.id), (row.id, place))

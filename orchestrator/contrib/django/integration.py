@@ -163,7 +163,7 @@ class DjangoIntegration(Integration):
         return next(iter(self._row(run)), None)
 
     def _row(self, run: RunRow) -> Any:
-        model = apps.get_model(run.hero_model)
+        model = apps.get_model(run.options.hero_model)
         # The default manager may hide rows, and a hidden hero has not been deleted.
         return model._base_manager.using(self.alias).filter(pk=model._meta.pk.to_python(run.hero_id))
 

@@ -94,7 +94,7 @@ def _samples(transition: Transition) -> Iterator[Sample]:
             continue
         where = [run.flow, step_name(before), entry.hook or ""]
         yield "step_attempts", [*where, entry.outcome], 1
-        if run.crashes > before.crashes:
+        if run.attempts.crashes > before.attempts.crashes:
             # When it stopped is unknown: its entry ends when the loss was noticed.
             yield "recoveries", [run.flow, entry.outcome], 1
         elif entry.started_at and entry.ended_at and entry.outcome not in _UNTIMED:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from orchestrator.machine.decide import COMPLETED
+from orchestrator.machine.results import COMPLETED
 from orchestrator.pipelines import naming
 from orchestrator.runtime.observers import Observer
 from orchestrator_stores.enums import Status
@@ -62,7 +62,9 @@ def _how_it_ended(transition: Transition, outcomes: set[str]) -> str:
     before, run = transition.before, transition.run
     if outcomes & {"error", "timeout", "deadline", "failed"}:
         return "FAILED"
-    status = run.status if run.status.ended else Status((run.ending or {}).get("status", Status.FINISHED))
+    status = run.status if run.status.ended else Status((run.cleanup.ending or {}).get("status", Status.FINISHED))
     # In the job's `finalize`, a task may well succeed while the job fails.
-    cleaned_up = before.ending is not None and (outcomes & set(COMPLETED) or not (run.brood or {}).get("failed"))
+    cleaned_up = before.cleanup.ending is not None and (
+        outcomes & set(COMPLETED) or not (run.related.child_group or {}).get("failed")
+    )
     return "COMPLETED" if cleaned_up else _WORDS[status]

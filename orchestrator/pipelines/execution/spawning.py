@@ -43,7 +43,7 @@ def children(compiled: Compiled, place: Place, job: Job, scope: Scope, ctx: Step
             f"It has {count:,} branches, and the limit is {settings.max_children:,} (max_children). Use batches."
         )
     seeds, room = [], _STATES_PER_SPAWN * settings.max_state_bytes
-    for seed in _branches(compiled, place, job, bindings, (ctx._run.home or {}).get("queue")):
+    for seed in _branches(compiled, place, job, bindings, ctx._run.options.overrides.queue):
         seeds.append(seed)
         if (room := room - len(seed.state)) < 0:
             raise TaskRefused(
@@ -116,7 +116,7 @@ def relay(compiled: Compiled, track: Track, run: RunRow, name: str) -> str | Non
         return None
     flows = [each.flow for place in track.places.values() for each in place.tracks if name in each.signals]
     with compiled.catalog.engine.database.connect() as connection:
-        found = jobs.branches(connection, run.id, (run.brood or {}).get("visit", 0), flows, limit=2)
+        found = jobs.branches(connection, run.id, (run.related.child_group or {}).get("visit", 0), flows, limit=2)
     if not found:
         raise StaleSignal(f"A branch of run {run.id} takes {name!r}, and none that does is under way.")
     if len(found) > 1:

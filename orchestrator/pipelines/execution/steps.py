@@ -124,9 +124,9 @@ class Step:
     def join(self, job: Job, ctx: StepContext) -> None:
         """On leaving a task that spawned, for whatever reason."""
         run, task, attempt = ctx._run, self._task, self._attempt(job, ctx)
-        brood = run.brood or {}
-        spawned = (brood.get("parent"), brood.get("visit")) == (run.id, run.visit)
-        if not spawned or brood.get("failed") or (run.then or {}).get("to") != "next":
+        group = run.related.child_group or {}
+        spawned = (group.get("parent"), group.get("visit")) == (run.id, run.visit)
+        if not spawned or group.get("failed") or (run.control.next_move or {}).get("to") != "next":
             attempt.hooks(task, "finalize")
             return
         with attempt.finalizing_failures(task):
@@ -144,7 +144,7 @@ class Step:
 
     def unwind(self, job: Job, ctx: StepContext) -> None:
         """After a failure or a cancel: `finalize` of the switches that the run was in, innermost first."""
-        ending = ctx._run.ending
+        ending = ctx._run.cleanup.ending
         if not ending or ending["status"] == Status.FINISHED:
             return
         stopped = self._track.places[ending["place"][0]]
@@ -214,7 +214,7 @@ class Step:
                 self._finalize_outwards(job, ctx, switch.within)
 
     def _has_outputs(self, ctx: StepContext) -> bool:
-        ending = ctx._run.ending
+        ending = ctx._run.cleanup.ending
         return bool(self._compiled.pipeline.outputs) and (not ending or ending["status"] == Status.FINISHED)
 
     def _hand_on(self, job: Job, ctx: StepContext, result: Any) -> None:

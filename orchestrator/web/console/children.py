@@ -35,7 +35,9 @@ class ChildPage(NamedTuple):
 
 
 def page_of(call: Call, run: RunRow, definition: Definition | None) -> ChildPage | None:
-    latest = run.brood["visit"] if run.brood and run.brood["parent"] == run.id else None
+    latest = (
+        run.related.child_group.visit if run.related.child_group and run.related.child_group.parent == run.id else None
+    )
     visit = whole_number(call.query, "spawn") or latest
     if visit is None:
         return None

@@ -58,7 +58,7 @@ def of_many(call: Call, action: str, runs: Sequence[RunRow]) -> list[str]:
         for hook, size in Counter(_HOOK_NAMES[run.phase] for run in runs if run.phase in _HOOK_NAMES).items():
             sentences.append(f"In {counted(size, 'run')}, what is skipped is the step's {hook}.")
     if action == "cancel":
-        if undone := sum(bool(run.compensable) for run in runs):
+        if undone := sum(bool(run.cleanup.compensable) for run in runs):
             sentences.append(f"In {counted(undone, 'run')}, the steps that have a compensation are undone.")
         sentences += _failing_parents(call.engine, runs)
     if action == "restart":
@@ -83,7 +83,7 @@ def _live_children(number: int) -> str:
 def _repeats_an_effect(run: RunRow, definition: Definition | None) -> bool:
     spec = definition.find(run.step) if definition else None
     in_its_code = run.phase in (Phase.ENTER, Phase.TICK, Phase.REMIND)
-    return spec is not None and spec.at_most_once and in_its_code and run.paused_from == "attempt"
+    return spec is not None and spec.at_most_once and in_its_code and run.control.paused_from == "attempt"
 
 
 def _pausing(run: RunRow) -> Iterator[str]:
@@ -123,14 +123,14 @@ def _skipping(run: RunRow, definition: Definition | None) -> Iterator[str]:
 def _cancelling(run: RunRow, definition: Definition | None) -> Iterator[str]:
     if position.is_ending(run):
         yield "It is ending already. Force ends it now, and what it has not yet undone stays done."
-    elif run.compensable:
-        steps = ", ".join(title_of(definition, step) for step in reversed(run.compensable))
+    elif run.cleanup.compensable:
+        steps = ", ".join(title_of(definition, step) for step in reversed(run.cleanup.compensable))
         yield f"These steps are undone, if they have run: {steps}."
     if children := position.live_children(run):
         yield f"This cancels its {_live_children(children)}, and any children of those."
     if run.status in (Status.READY, Status.RUNNING):
         yield "It may move on meanwhile. It is cancelled wherever it is by then, with any children that it has."
-    if run.successors:
+    if run.related.successors:
         yield "The run that is waiting to replace it then begins."
 
 
@@ -144,15 +144,15 @@ def _failing_parents(engine: Engine, cancelled: Sequence[RunRow]) -> list[str]:
         generation = []
         for parent in parents:
             lost = spawns[parent.id, parent.visit]
-            if not lost or not parent.brood or parent.status.ended or parent.then:
+            if not lost or not parent.related.child_group or parent.status.ended or parent.control.next_move:
                 continue
-            if parent.brood["on_error"] != "fail":
+            if parent.related.child_group.on_error != "fail":
                 sentences.append(f"The parent {named(parent)} goes on, with {counted(lost, 'failed result')}.")
                 continue
             sentence = f"The parent {named(parent)} fails"
             if (others := position.live_children(parent) - lost) > 0:
                 sentence += f", and cancels its {counted(others, 'other live child', 'other live children')}"
-            sentences.append(sentence + (". Its steps are undone." if parent.compensable else "."))
+            sentences.append(sentence + (". Its steps are undone." if parent.cleanup.compensable else "."))
             ending.add(parent.id)
             generation.append(parent)
     if len(sentences) > _NAMED_PARENTS:
@@ -163,7 +163,7 @@ def _failing_parents(engine: Engine, cancelled: Sequence[RunRow]) -> list[str]:
 
 
 def _restarting(run: RunRow) -> Iterator[str]:
-    if run.compensated:
+    if run.cleanup.compensated:
         yield "Its steps were undone, so say where to begin."
     elif position.spawned_here(run):
         yield "Begun where it stopped, it keeps the children that finished, and the others go on."
@@ -189,7 +189,7 @@ def restarted_instead(engine: Engine, run: RunRow) -> RunRow | None:
             parent = next(iter(browsing.read_runs(connection, [run.parent_id])), None)
         if parent is None or parent.status is Status.FINISHED:
             break
-        stopped_at = parent.ending["place"][1] if parent.ending else parent.visit
+        stopped_at = parent.cleanup.ending["place"][1] if parent.cleanup.ending else parent.visit
         if stopped_at != run.parent_visit:
             break
         ancestor = run = parent

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from orchestrator.authoring.definition import Definition
 from orchestrator.display.graph import END, START, graph_of
 from orchestrator.machine import position
-from orchestrator.machine.decide import COMPLETED
+from orchestrator.machine.results import COMPLETED
 from orchestrator.web.console.drawing import Drawing, Mark, draw
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
@@ -47,7 +47,7 @@ def _moves(
     forward = [stride for stride in strides if stride.hook != "compensate"]
     last = max(forward, key=lambda stride: stride.last_id, default=None)
     # What comes before the finalizer in the history may be a compensation, or a step that had not begun.
-    ended_at = _name(definition, run.ending["place"][0]) if run.ending else here
+    ended_at = _name(definition, run.cleanup.ending["place"][0]) if run.cleanup.ending else here
     yield START, forward[0].step if forward else ended_at
     for stride in forward:
         if stride.source:
@@ -86,8 +86,8 @@ def _mark(run: RunRow, here: bool, strides: Sequence[Stride]) -> Mark:
 def _doing(run: RunRow) -> str:
     if run.phase is Phase.COMPENSATE:
         return "paused while undoing" if run.status is Status.PAUSED else "undoing"
-    if run.status is Status.WAITING and run.awaits:
-        return "waiting for " + ", ".join(run.awaits)
-    if run.status is Status.WAITING and run.brood and position.spawned_here(run):
-        return f"{run.brood['ended']:,} of {run.brood['total']:,} ended"
-    return "retrying" if run.status is Status.READY and run.failures else run.status.value
+    if run.status is Status.WAITING and run.wait.awaits:
+        return "waiting for " + ", ".join(run.wait.awaits)
+    if run.status is Status.WAITING and run.related.child_group and position.spawned_here(run):
+        return f"{run.related.child_group.ended:,} of {run.related.child_group.total:,} ended"
+    return "retrying" if run.status is Status.READY and run.attempts.failures else run.status.value

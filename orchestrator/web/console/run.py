@@ -134,9 +134,9 @@ def _signals(run: RunRow, definition: Definition | None) -> dict[str, list[forms
     """Those that this visit waits for, but for one that has come and is yet to be read."""
     return {
         name: forms.fields_of(definition.signals[name])
-        for name, mailbox in (run.awaits or {}).items()
+        for name, mailbox in (run.wait.awaits).items()
         if definition and name in definition.signals and position.takes(run, name, run.visit)
-        if mailbox or name not in (run.mail or {})
+        if mailbox or name not in (run.wait.unread)
     }
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.authoring.definition import Definition
 from orchestrator.display.graph import title_of
-from orchestrator.machine.decide import COMPLETED
+from orchestrator.machine.results import COMPLETED
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator_stores.reports.jobs import PREFIX
 

@@ -14,7 +14,8 @@ from sqlalchemy import orm
 from orchestrator_stores.application import lent_engines, schema_maps
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db import sqlalchemy_internals
-from orchestrator_stores.db.database import Database, is_outage
+from orchestrator_stores.db.database import Database
+from orchestrator_stores.db.outages import is_outage
 from orchestrator_stores.records import RunRow
 
 _adapter = functools.cache(TypeAdapter)
@@ -58,7 +59,7 @@ def _typed(column_type: Any, text: str) -> Any:
 
 def locate(run: RunRow) -> tuple[orm.Mapper[Any], tuple[Any, ...]]:
     """By table, so that moving or renaming the class strands no run."""
-    module, _, table = (run.hero_model or "").partition(":")
+    module, _, table = (run.options.hero_model or "").partition(":")
     mappers = [mapper for mapper in sqlalchemy_internals.all_mappers() if mapper.base_mapper is mapper]
     found = [mapper for mapper in mappers if _table_name(mapper) == table]
     if not found:

@@ -14,7 +14,8 @@ from sqlalchemy.orm import Session
 from orchestrator_stores.application import isolation, lent_engines, schema_maps
 from orchestrator_stores.application.callers import log
 from orchestrator_stores.columns import MYSQL
-from orchestrator_stores.db.database import Database, is_outage
+from orchestrator_stores.db.database import Database
+from orchestrator_stores.db.outages import is_outage
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import checkpoints
 

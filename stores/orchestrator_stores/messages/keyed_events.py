@@ -109,8 +109,8 @@ def _restore(connection: sa.Connection, copy: Any) -> int:
 def take(connection: sa.Connection, run: RunRow, now: datetime, keep: timedelta, *, server_clock: bool) -> bool:
     """Copy the oldest events that the run is owed into its inbox. True if there were any."""
     began, ids = run.created_at, [run.id]
-    if run.earlier:  # a restart goes on with the life of the runs before it
-        began, ids = datetime.fromtimestamp(run.earlier["since"], UTC), [*run.earlier["ids"], run.id]
+    if run.restart.earlier:  # a restart goes on with the life of the runs before it
+        began, ids = datetime.fromtimestamp(run.restart.earlier["since"], UTC), [*run.restart.earlier["ids"], run.id]
     values = {"run": run.id, "runs": ids, "began": began, "first_id": ids[0], "earliest": began - keep}
     locked: set[int] = set()
     owed = connection.scalars(_OWED, values).all()

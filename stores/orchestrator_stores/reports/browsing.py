@@ -18,7 +18,7 @@ from orchestrator_stores.columns import MYSQL
 from orchestrator_stores.db.schema import history, runs
 from orchestrator_stores.enums import ENDED, LIVE, Status
 from orchestrator_stores.records import Entry, RunRow
-from orchestrator_stores.runs.rows import WITH_STATE, WITHOUT_STATE, read_run
+from orchestrator_stores.runs.rows import IS_MISSING_CODE, WITH_STATE, WITHOUT_STATE, read_run
 
 WINDOW = 1000  # rows of one lane that a search reads
 COUNT_WINDOW = 10_000  # and that the overview counts
@@ -82,7 +82,7 @@ def _trouble(connection: sa.Connection, cutoffs: Cutoffs) -> sa.Case[Any]:
         (runs.c.status == Status.RUNNING.value, sa.case((runs.c.claimed_at < cutoffs.claimed, "long"), else_="none")),
         (runs.c.ended_at.is_not(None), "none"),
         (runs.c.due_at < cutoffs.due, "late"),
-        (_as_text(connection, runs.c.memo).like('%"unknown_since"%'), "unknown"),
+        (IS_MISSING_CODE, "unknown"),
         else_="none",
     )
 

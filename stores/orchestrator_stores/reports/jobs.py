@@ -15,7 +15,7 @@ from orchestrator_stores.columns import Instant
 from orchestrator_stores.db.schema import history, runs
 from orchestrator_stores.enums import LIVE
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.runs.rows import WITH_STATE, read_run
+from orchestrator_stores.runs.rows import WILL_PAUSE, WITH_STATE, read_run
 
 PREFIX = "pipeline:"
 BRANCH = "#"
@@ -26,13 +26,12 @@ Order = Sequence[tuple[str, bool]]  # a column's name, and whether it descends
 _CANCELS = ("cancelled", "forced")
 _IS_LIVE = runs.c.status.in_([status.value for status in LIVE])
 _IS_BRANCH = runs.c.flow.contains(BRANCH)
-_WILL_PAUSE = sa.cast(runs.c.memo, sa.Text).contains('"request": {"to": "pause"')
 
 
 def _live_status(unstarted: sa.ColumnElement[bool]) -> sa.ColumnElement[str]:
     return sa.case(
         (runs.c.status == "paused", "PAUSED"),
-        (sa.and_(runs.c.status == "running", _WILL_PAUSE), "PAUSING"),
+        (sa.and_(runs.c.status == "running", WILL_PAUSE), "PAUSING"),
         (runs.c.phase == "join", "DELEGATING"),
         (sa.and_(runs.c.status != "running", unstarted), "CREATED"),
         else_="STARTED",

@@ -54,6 +54,11 @@ def read_many(connection: sa.Connection, run_ids: Sequence[str]) -> list[RunRow]
     return [read_run(row) for row in connection.execute(query)]
 
 
+def read_whole(database: Database, run_id: str) -> RunRow | None:
+    with database.connect() as connection:
+        return read(connection, run_id, state=True)
+
+
 def lock(connection: sa.Connection, run_id: str, *, wait: bool = True) -> RunRow | None:
     """Read a run and keep it locked. No transaction may lock a second one."""
     row = first_row(connection, _LOCK[wait], {"run": run_id})
@@ -178,7 +183,7 @@ def write(connection: sa.Connection, transition: Transition) -> bool:
     if transition.unsubscribe:
         connection.execute(_UNSUBSCRIBE, {"run": run.id})
     if transition.subscribe:
-        if transition.before.subscribed:
+        if transition.before.wait.subscribed:
             connection.execute(_UNSUBSCRIBE.where(subscriptions.c.name.in_(transition.subscribe)), {"run": run.id})
         common = {"run_id": run.id, "visit": run.visit, "tenant": tenant_of(run.schema_map)}
         pairs = [(name, topic) for name, topics in transition.subscribe.items() for topic in topics]
@@ -193,8 +198,8 @@ def write(connection: sa.Connection, transition: Transition) -> bool:
 def _write_to_children(connection: sa.Connection, transition: Transition, now: datetime) -> None:
     run = transition.run
     children = sa.select(runs.c.id).where(runs.c.parent_id == run.id)
-    if run.brood:
-        children = children.where(runs.c.parent_visit == run.brood["visit"])
+    if group := run.related.child_group:
+        children = children.where(runs.c.parent_visit == group.visit)
     if transition.release:
         numbered = children.where(runs.c.child_no.between(transition.release[0], transition.release[-1]))
         transition.messages += inbox.post_to_each(connection, numbered, InboxKind.START_CHILD, None, now)

@@ -1,0 +1,122 @@
+"""What each kind of inbox message does to a run. None of it needs the flow's code or its state."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from orchestrator import redaction
+from orchestrator.authoring.payloads import hidden_in
+from orchestrator.machine import children, inputs, operators, position
+from orchestrator.machine.builder import TransitionBuilder
+from orchestrator.machine.payloads import ActionRequest, CancelRequest, ChildUpdate
+from orchestrator_stores.engine_state import End
+from orchestrator_stores.enums import InboxKind, Outcome, PausedFrom, Phase, Status
+from orchestrator_stores.records import InboxMessage, RunRow
+
+_ACTIONS: dict[str | None, type[inputs.Action]] = {
+    kind.__name__.lower(): kind for kind in (inputs.Pause, inputs.Resume, inputs.Skip, inputs.Cancel)
+}
+
+
+def action_message(run: RunRow, action: inputs.Action) -> InboxMessage:
+    """An action that takes effect once its caller has committed, unless the run has by then left this position."""
+    request = ActionRequest(options=asdict(action))
+    if isinstance(action, inputs.Skip):
+        request = ActionRequest(options=request.options, visit=run.visit, phase=run.phase)
+    elif isinstance(action, inputs.Resume) and run.control.paused_from is PausedFrom.ATTEMPT:
+        # Not a later pause, which may be at a step that must never run twice.
+        request = ActionRequest(options=request.options, fence=run.fence)
+    return InboxMessage(run.id, InboxKind.ACTION, type(action).__name__.lower(), request.text())
+
+
+def answers_for_pruned_run(messages: Sequence[InboxMessage]) -> list[InboxMessage]:
+    """Tells the runs that wait to replace one which no longer exists that it has gone."""
+    requests = [CancelRequest.of(message) for message in messages if message.kind is InboxKind.CANCEL]
+    return [InboxMessage(request.successor, InboxKind.RESOURCE_FREE) for request in requests if request.successor]
+
+
+def deliver(builder: TransitionBuilder, messages: Sequence[InboxMessage]) -> None:
+    run = builder.run
+    builder.out.received, builder.keeps_ticket = list(messages), True
+    for message in messages:
+        group = run.related.child_group
+        if message.kind in (InboxKind.SIGNAL, InboxKind.EVENT):
+            _signal(builder, message)
+        elif message.kind is InboxKind.CANCEL:
+            _cancel(builder, CancelRequest.of(message))
+        elif message.kind is InboxKind.ACTION:
+            _action(builder, message)
+        elif run.status.ended:
+            continue
+        elif message.kind is InboxKind.CHILD and group:
+            releasing = run.control.next_move is None
+            run.related.child_group = children.counted(group, ChildUpdate.of(message), releasing=releasing)
+        elif message.kind is InboxKind.RESOURCE_FREE and (run.ticket or run.phase is Phase.ACQUIRE_KEY):
+            builder.wake()
+        elif message.kind is InboxKind.START_CHILD and run.control.held:
+            _start_child(builder)
+    if run.status is Status.WAITING and run.phase is Phase.JOIN:
+        builder.schedule_next()
+
+
+def _signal(builder: TransitionBuilder, message: InboxMessage) -> None:
+    run, wait, name = builder.run, builder.run.wait, message.name or ""
+    # An event is for the visit that subscribed, and that visit may have stopped waiting without being over yet.
+    wanted = position.takes(run, name, message.visit) and (message.kind is InboxKind.SIGNAL or wait.subscribed)
+    outcome = Outcome.RECEIVED if wanted else Outcome.UNUSED
+    builder.record("signal", outcome, detail=name, actor=message.sender, output=_masked_payload(builder, message))
+    if message.kind is InboxKind.EVENT and not wanted:
+        builder.returns_events = True
+    if wanted and message.id is not None:
+        wait.unread = {**wait.unread, name: wait.unread.get(name, 0) + 1}
+        builder.out.kept.append(message.id)
+        # Without the code, only a worker can tell whether the step has gained this signal since the wait began.
+        maybe = builder.spec is None and wait.listening and run.phase is Phase.TICK
+        if (maybe or position.signalled(run)) and not run.ticket:
+            builder.wake()
+
+
+def _masked_payload(builder: TransitionBuilder, message: InboxMessage) -> str | None:
+    names = {*builder.run.options.overrides.redacted, *(builder.definition.redacted if builder.definition else ())}
+    hidden = hidden_in(message.payload_info)
+    if message.payload is None or not (names or hidden):
+        return message.payload
+    payload = json.loads(message.payload)
+    texts = redaction.spelt_out({*hidden, *redaction.values_under(names, payload)})
+    return json.dumps(redaction.mask(payload, names, texts))
+
+
+def _cancel(builder: TransitionBuilder, request: CancelRequest) -> None:
+    run = builder.run
+    if request.successor and run.status.ended:
+        builder.post(request.successor, InboxKind.RESOURCE_FREE)
+    elif request.successor:
+        run.related.successors = tuple(sorted({*run.related.successors, request.successor}))
+    action = inputs.Cancel(None, request.reason, request.force)
+    repeated = isinstance(run.control.request, End) and not request.force
+    if not repeated and not operators.refusal(run, action, builder.spec):
+        operators.apply(builder, action)
+
+
+def _action(builder: TransitionBuilder, message: InboxMessage) -> None:
+    run, request = builder.run, ActionRequest.of(message)
+    action = _ACTIONS[message.name](**request.options)
+    reason = operators.refusal(run, action, builder.spec)
+    expected = ((request.visit, run.visit), (request.phase, run.phase), (request.fence, run.fence))
+    if any(wanted not in (None, found) for wanted, found in expected):
+        reason = f"The run had moved on by the time that this {message.name} was committed."
+    if reason:
+        builder.record("operator", Outcome.REFUSED, actor=action.by, detail=reason)
+    else:
+        operators.apply(builder, action)
+
+
+def _start_child(builder: TransitionBuilder) -> None:
+    builder.run.control.held = False
+    if builder.run.status is Status.PAUSED:
+        builder.wake()
+        builder.run.due_at = builder.take_start_time()
+    else:
+        builder.start_after_hold()

@@ -1,0 +1,55 @@
+"""What the inbox messages hold that are neither signals nor events."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from orchestrator_stores.engine_state import Record
+from orchestrator_stores.enums import InboxKind, Phase
+from orchestrator_stores.records import InboxMessage
+
+
+class Payload(Record):
+    @classmethod
+    def of(cls, message: InboxMessage) -> Self:
+        return cls.model_validate_json(message.payload or "{}")
+
+    def text(self) -> str:
+        return self.model_dump_json(exclude_defaults=True)
+
+
+class ChildUpdate(Payload):
+    """A child has ended, or the number of children that are blocked by a pause has changed by `stuck`."""
+
+    id: str
+    no: int | None = None
+    stuck: int
+    ended: int
+    failure: str | None
+
+
+class CancelRequest(Payload):
+    """`successor` is a run that waits to replace this one, and must be told when it has ended."""
+
+    reason: str
+    force: bool = False
+    successor: str | None = None
+
+
+class TicketRelease(Payload):
+    ticket: int
+
+
+class ActionRequest(Payload):
+    """An operator's action from a caller's transaction. It is refused unless the run has the values that are given."""
+
+    options: dict[str, Any]
+    visit: int | None = None
+    phase: Phase | None = None
+    fence: int | None = None
+
+
+def replacement(run_id: str, successor: str) -> InboxMessage:
+    """Asks a run to end, and to tell its successor when it has."""
+    request = CancelRequest(reason=f"Replaced by run {successor}.", successor=successor)
+    return InboxMessage(run_id, InboxKind.CANCEL, payload=request.text())

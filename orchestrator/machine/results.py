@@ -1,0 +1,105 @@
+"""What the result of a step or a hook, such as `ctx.goto("ship")`, does to its run."""
+
+from __future__ import annotations
+
+from typing import assert_never
+
+from orchestrator.machine import children
+from orchestrator.machine.builder import FINISH, TransitionBuilder
+from orchestrator.machine.inputs import Returned
+from orchestrator.machine.next_action import respawns
+from orchestrator_stores.engine_state import NEXT, End, Goto, Repeat
+from orchestrator_stores.enums import HookName, InboxKind, Outcome, Phase, Status
+from orchestrator_stores.records import InboxMessage
+
+COMPLETED = (Outcome.DONE, Outcome.GOTO, Outcome.REPEAT, Outcome.FINISHED, Outcome.SPAWNED)
+_OUTCOMES = {
+    "skip": Outcome.SKIPPED,
+    "pause": Outcome.PAUSED,
+    "finish": Outcome.FINISHED,
+    "fail": Outcome.FAILED,
+    "cancel": Outcome.CANCELLED,
+    "spawn": Outcome.SPAWNED,
+}
+
+
+def apply(builder: TransitionBuilder, report: Returned, recorded: str | None) -> None:
+    """`recorded` is what the attempt gave `ctx.record`."""
+    run, result, hook, message = builder.run, report.result, report.hook, report.message
+    if hook is None:
+        builder.enter()
+    elif hook is HookName.SKIP_IF:
+        builder.forget_entry()
+    if not _only_polled(builder, report):
+        detail = result.reason or result.step or (message and message.name)
+        builder.record_attempt(_OUTCOMES.get(result.kind) or Outcome(result.kind), hook, detail=detail, output=recorded)
+    held_back = result.kind in ("reattempt", "pause") or (result.kind == "stay" and hook is not None)
+    if message and not held_back:
+        _use(builder, message)
+
+    match result.kind:
+        case "done" | "skip":
+            builder.leave(NEXT)
+        case "goto":
+            builder.leave(Goto(step=result.step or ""))
+        case "repeat":
+            builder.leave(Repeat(after=result.after))
+        case "finish":
+            run.result = result.value
+            builder.leave(FINISH)
+        case "fail":
+            builder.leave(End(status=Status.FAILED, reason=result.reason))
+        case "cancel":
+            builder.leave(End(status=Status.CANCELLED, reason=result.reason))
+        case "pause":
+            run.error_type = run.attempts.lost = None
+            builder.pause_after_attempt(result.reason or "Paused by its own step.")
+        case "reattempt":
+            run.attempts.crashes, run.error_type = 0, None
+            if hook is not HookName.GUARD:
+                run.attempts.lost = None
+            builder.again(result.after)
+        case "stay" if hook is not None:
+            builder.again(result.after)
+            run.attempt, run.attempts.crashes = run.attempt - 1, 0
+        case "stay" | "wait":
+            builder.begin(Phase.TICK)
+            run.tick += 1
+            run.wait.listening = result.kind == "wait"
+            run.wait.tick_at = None if run.wait.listening else builder.later(result.after)
+            builder.schedule_next()
+        case "spawn":
+            _spawn(builder, report)
+        case _:
+            assert_never(result.kind)
+
+
+def _only_polled(builder: TransitionBuilder, report: Returned) -> bool:
+    """True for a `stay` that changed nothing and is not the visit's first. It adds no history."""
+    run, before = builder.run, builder.out.before
+    if report.result.kind != "stay" or report.message or (run.state, run.step_no) != (before.state, before.step_no):
+        return False
+    return report.hook is HookName.GUARD or (run.tick > 0 and run.attempt == 1)
+
+
+def _use(builder: TransitionBuilder, message: InboxMessage) -> None:
+    unread, name = dict(builder.run.wait.unread), message.name or ""
+    unread[name] = unread.get(name, 1) - 1
+    builder.run.wait.unread = {name: count for name, count in unread.items() if count}
+    builder.out.used = message.id
+    builder.wants_events = message.kind is InboxKind.EVENT
+
+
+def _spawn(builder: TransitionBuilder, report: Returned) -> None:
+    run, result = builder.run, report.result
+    if builder.cancelling:
+        builder.leave(builder.cancelling)
+        return
+    run.related.child_group = children.new_group(run, report.children, result.limit, result.on_error)
+    run.wait.listening = False
+    if run.restart.carried and (run.restart.carried.step == run.step or respawns(builder.out.before)):
+        run.restart.carried = None
+    builder.out.children = list(report.children)
+    builder.out.history += report.history
+    builder.begin(Phase.JOIN)
+    builder.schedule_next()

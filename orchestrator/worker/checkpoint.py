@@ -1,0 +1,122 @@
+"""Commits what an attempt came to. It decides again as often as it must, and never runs the step again."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+
+import sqlalchemy as sa
+
+from orchestrator.authoring.definition import Definition
+from orchestrator.errors import DatabaseUnavailable
+from orchestrator.machine import inputs
+from orchestrator.machine.decide import claim_next_step, decide
+from orchestrator.machine.next_action import pending_hook
+from orchestrator.runtime.engine import Engine, log
+from orchestrator.runtime.faults import error_info
+from orchestrator.runtime.new_runs import arrival_of
+from orchestrator.worker.rollbacks import rolled_back
+from orchestrator_stores.application.sessions import StepTransaction
+from orchestrator_stores.db.outages import cause_of, is_disk_full, refuses_writes
+from orchestrator_stores.enums import HookName
+from orchestrator_stores.records import RunRow, Transition
+from orchestrator_stores.runs import checkpoints, due
+from orchestrator_tasks.step_task import SoftTimeLimitExceeded
+
+_REFUSALS = 10
+_INTERRUPTIONS = (DatabaseUnavailable, sa.exc.SQLAlchemyError, SoftTimeLimitExceeded)
+
+
+class Checkpoint:
+    """`transaction` is the step's own, if it has written. `goes_on` says whether to claim the next step too."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        definition: Definition | None,
+        report: inputs.AttemptReport,
+        output: inputs.AttemptOutput | None = None,
+        transaction: StepTransaction | None = None,
+        goes_on: Callable[[Transition], bool] | None = None,
+    ) -> None:
+        self._engine, self._database, self._definition = engine, engine.database, definition
+        self._report, self._output, self._transaction, self._goes_on = report, output, transaction, goes_on
+        self._failures = self._refusals = 0
+
+    def commit(self, run: RunRow) -> Transition | None:
+        """The transition that was committed, or None if the attempt has been taken over."""
+        doubtful: Transition | None = None  # it may have been committed, with only the answer lost
+        while True:
+            transition = self._decide(run)
+            self._engine.tell("checkpointing", transition)
+            try:
+                if self._write(transition):
+                    return transition
+            except _INTERRUPTIONS as error:
+                doubtful = transition
+                self._after_failure(run, error)
+            fresh = self._reread(run)
+            if fresh is None or fresh.fence != run.fence:
+                # Only this task's own checkpoint leaves its id on the next fence.
+                landed = fresh and doubtful and (fresh.fence, fresh.task_id) == (doubtful.run.fence, run.task_id)
+                return doubtful if landed else None
+            run = fresh
+
+    def _decide(self, run: RunRow) -> Transition:
+        now, rules, definition = self._database.estimate(), self._engine.rules, self._definition
+        transition = decide(run, self._report, now, rules, definition, self._output)
+        if definition is None or self._output is None:
+            return transition
+        if arrival := arrival_of(transition.run, definition, now):
+            transition = decide(run, self._report, now, rules, definition, self._output, arrival)
+        if self._goes_on and self._goes_on(transition):
+            claim_next_step(transition, now, rules)
+        return transition
+
+    def _write(self, transition: Transition) -> bool:
+        if self._transaction is None or self._transaction.connection is None:
+            return checkpoints.commit(self._database, transition)
+        with self._database.reporting_outages():
+            if not self._transaction.write(transition):
+                return False
+            self._transaction.commit()
+        return True
+
+    def _after_failure(self, run: RunRow, error: BaseException) -> None:
+        self._failures += 1
+        if self._transaction:
+            # The step's writes died with the connection, so its checkpoint must never land alone.
+            self._transaction.close()
+            self._transaction = self._output = None
+            self._report = rolled_back(error, getattr(self._report, "hook", HookName.OPEN))
+        elif refuses_writes(error):
+            self._explain_wait(run, error)
+        elif self._output:
+            self._refusals = self._refusals + 1 if self._takes_other_writes(run) else 0
+            if self._refusals == _REFUSALS:
+                reason = f"The database refuses this checkpoint: {error_info(error)}. Fix that and resume the run."
+                self._output, self._report = None, inputs.NeedsOperator(reason, error_info(error), pending_hook(run))
+        time.sleep(min(0.02 * self._failures**2, 0.5))
+
+    def _explain_wait(self, run: RunRow, error: BaseException) -> None:
+        """Say why a checkpoint has to wait. A full disk may still have room for that."""
+        if self._failures == 1:
+            log.warning("%s. Waiting for it.", error)
+        if run.reason is None and is_disk_full(error):
+            reason = f"{run.step} has ended, and its checkpoint waits for space in the database: {cause_of(error)}"
+            with contextlib.suppress(*_INTERRUPTIONS):
+                due.explain_attempt(self._database, run, reason)
+
+    def _takes_other_writes(self, run: RunRow) -> bool:
+        """Tells a checkpoint that is refused from a database that is away, busy, or read-only during a failover."""
+        try:
+            checkpoints.touch(self._database, run)
+        except _INTERRUPTIONS:
+            return False
+        return True
+
+    def _reread(self, run: RunRow) -> RunRow | None:
+        while True:
+            with contextlib.suppress(SoftTimeLimitExceeded):
+                return self._engine.retry_during_outage(lambda: checkpoints.read_whole(self._database, run.id))

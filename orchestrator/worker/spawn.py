@@ -1,0 +1,109 @@
+"""Makes the rows of a spawn's children: new ones, or ones that go on from the children of a run before a restart."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from orchestrator import validation
+from orchestrator.authoring.definition import NewRun
+from orchestrator.errors import StepMisuse
+from orchestrator.runtime import restarts
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.new_runs import new_run
+from orchestrator_stores.engine_state import ChildGroup, ControlState, RestartState, SavedState
+from orchestrator_stores.enums import Status
+from orchestrator_stores.records import INHERITED, Entry, RunRow
+from orchestrator_stores.runs import lineage
+
+
+class Spawn:
+    """`children` are the rows. `history` links each of them that goes on from an earlier child to that one."""
+
+    def __init__(self, engine: Engine, parent: RunRow, now: datetime, limit: int | None) -> None:
+        self._engine, self._parent, self._now = engine, parent, now
+        self._free = limit
+        self._attempted: set[tuple[str, int]] = set()
+        self.children: list[RunRow] = []
+        self.history: list[Entry] = []
+
+    def add_new(self, wanted: Sequence[NewRun]) -> None:
+        """A child that the run's carried spawn had too goes on from there, so that a finished one is not run again."""
+        parent, carried = self._parent, self._parent.restart.carried
+        earlier: dict[str | None, deque[RunRow]] = defaultdict(deque)
+        if carried and carried.step == parent.step:
+            for digest, child in self._read(carried.group):
+                earlier[digest].append(child)
+        inherited = {name: getattr(parent, name) for name in INHERITED}
+        for new in wanted:
+            if same := earlier.get(new.digest):
+                self._add_continued(same.popleft(), new.digest)
+                continue
+            restart = RestartState(work_digest=new.digest)
+            if new.definition.compensable:
+                restart.first_state = SavedState(state=new.state, version=new.definition.version)
+            priority = parent.priority if new.priority is None else new.priority
+            fields = {"priority": priority, "restart": restart, "control": ControlState(held=self._is_held())}
+            self.children.append(new_run(self._engine, new, self._now, **fields, **inherited, **self._place()))
+
+    def add_carried(self, group: ChildGroup) -> None:
+        """All the children of the spawn that the run was restarted at."""
+        found = self._read(group)
+        if len(found) != group.total:
+            raise StepMisuse(f"The children of run {group.parent} have been pruned. Resume this run at a step.")
+        for digest, child in found:
+            self._add_continued(child, digest)
+
+    def _read(self, group: ChildGroup) -> list[tuple[str | None, RunRow]]:
+        """The digest of each child's work, and the child or the latest run that goes on from it."""
+
+        def read() -> list[tuple[str | None, RunRow]]:
+            with self._engine.database.connect() as connection:
+                children = lineage.children(connection, group.parent, group.visit)
+                latest = lineage.latest(connection, children)
+                unfinished = [run for run in latest if run.status is not Status.FINISHED]
+                self._attempted = lineage.attempted(connection, unfinished)
+            return [(child.restart.work_digest, run) for child, run in zip(children, latest, strict=True)]
+
+        return self._engine.retry_during_outage(read)
+
+    def _place(self) -> dict[str, Any]:
+        parent, number = self._parent, len(self.children)
+        return {"parent_id": parent.id, "parent_visit": parent.visit, "root_id": parent.root_id, "child_no": number}
+
+    def _is_held(self) -> bool:
+        """Whether the next child is over the spawn's limit. If it is not, it takes a slot."""
+        if self._free is None:
+            return False
+        self._free -= 1
+        return self._free < 0
+
+    def _add_continued(self, old: RunRow, digest: str | None) -> None:
+        if not old.status.ended:
+            raise StepMisuse(f"Run {old.id}, a child from before the restart, is still {old.status}. Let it end.")
+        child = self._copy(old) if old.status is Status.FINISHED else self._continue(old)
+        child.restart.work_digest, child.restart.first_state = digest, old.restart.first_state
+        self.children.append(child)
+        self.history += restarts.notes(old, child, None)
+
+    def _copy(self, old: RunRow) -> RunRow:
+        child = old.copy()
+        for name, value in self._place().items():
+            setattr(child, name, value)
+        child.id = validation.new_run_id()
+        child.created_at = child.updated_at = child.ended_at = self._now
+        return child
+
+    def _continue(self, old: RunRow) -> RunRow:
+        definition = self._engine.retry_during_outage(lambda: self._engine.registry.find(old))
+        if definition is None:
+            raise StepMisuse(f"This worker does not have the flow {old.flow!r} of child {old.id}.")
+        step, saved = None, SavedState(state=old.state or "", version=old.version)
+        if old.cleanup.compensated:  # what it did has been undone, so it begins anew, with new keys
+            step, saved = definition.first, old.restart.first_state or saved
+        fields = restarts.fields_after(old, definition, step, (old.id, old.visit) in self._attempted) | self._place()
+        fields["control"].held = self._is_held()
+        new = restarts.like(old, definition, saved.state)
+        return new_run(self._engine, new, self._now, version=saved.version, **fields)
