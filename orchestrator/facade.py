@@ -25,7 +25,7 @@ from orchestrator.client.targets import RunTarget
 from orchestrator.client.views import snapshot
 from orchestrator.display import dump
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import ConfigurationError, DefinitionError
+from orchestrator.errors import DefinitionError
 from orchestrator.maintenance import repair
 from orchestrator.maintenance.in_process import in_process_worker
 from orchestrator.maintenance.scheduling import add_schedule
@@ -40,6 +40,7 @@ from orchestrator.worker.children import TASK_FLOW, task_flow
 from orchestrator.worker.executor import execute
 from orchestrator_stores import pipelines as saved_pipelines
 from orchestrator_stores.db.connections import Target
+from orchestrator_stores.errors import ConfigurationError
 from orchestrator_tasks import embedded
 from orchestrator_tasks.install import Installation
 

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from orchestrator.errors import ConfigurationError, nearest
+from orchestrator.errors import nearest
 from orchestrator.validation import explain
+from orchestrator_stores.errors import ConfigurationError
 
 PREFIX = "orchestrator_"
 

@@ -9,10 +9,11 @@ from datetime import datetime
 from typing import Any
 
 from orchestrator import validation
+from orchestrator.authoring.bounds import Bounds
 from orchestrator.authoring.definition import PIPELINE, Code, Definition, Hook, StepSpec, Timing
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.options import Event, Limit, Retry, Signal
-from orchestrator.authoring.state import Bounds, FlowCodec, refuse_unsaved_fields
+from orchestrator.authoring.state import FlowCodec, refuse_unsaved_fields
 from orchestrator.authoring.steps import Step
 from orchestrator.durations import seconds
 from orchestrator.errors import DefinitionError, nearest

@@ -17,8 +17,7 @@ from orchestrator_stores.records import RunRow
 
 def marked_in(run: RunRow) -> list[str]:
     """The names of the fields that were marked when the run began."""
-    names: list[str] = (run.options.overrides or {}).get("redacted", [])
-    return names
+    return list(run.options.overrides.redacted)
 
 
 def listed_in(run: RunRow) -> list[str]:
@@ -40,7 +39,7 @@ def _column(values: Collection[str]) -> str | None:
 
 def _contents(run: RunRow, *more: str | None) -> list[Any]:
     """What the row holds of the application's values, with these JSON texts in place of its state."""
-    first_state = (run.restart.first_state or {}).get("state")
+    first_state = run.restart.first_state.state if run.restart.first_state else None
     return [run.run_key, run.hero_id, *map(_parsed, (run.context, run.headers, run.result, first_state, *more))]
 
 

@@ -15,13 +15,7 @@ from orchestrator.client import reading, starting
 from orchestrator.client.reading import Filters, not_found, run_id_of, to_filter
 from orchestrator.client.targets import RunTarget, target_for
 from orchestrator.client.views import snapshot
-from orchestrator.errors import (
-    DatabaseUnavailable,
-    InvalidInput,
-    InvalidTransition,
-    OrchestratorError,
-    nearest,
-)
+from orchestrator.errors import InvalidInput, InvalidTransition, nearest
 from orchestrator.machine.decide import decide
 from orchestrator.machine.inbox import action_message
 from orchestrator.machine.inputs import Cancel, Pause, Resume, Skip
@@ -32,6 +26,7 @@ from orchestrator.runtime.transactions import step_of, viewing, writing
 from orchestrator.snapshots import Run
 from orchestrator.validation import one_of
 from orchestrator_stores.enums import LIVE, Status
+from orchestrator_stores.errors import DatabaseUnavailable, OrchestratorError
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import checkpoints, interventions, pruning, queries

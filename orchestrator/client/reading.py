@@ -12,15 +12,7 @@ from uuid import UUID
 from orchestrator import validation
 from orchestrator.client.views import current_entry, history_entry, snapshot
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import (
-    DatabaseUnavailable,
-    InvalidInput,
-    RunCancelled,
-    RunFailed,
-    RunNotFound,
-    RunPaused,
-    nearest,
-)
+from orchestrator.errors import InvalidInput, RunCancelled, RunFailed, RunNotFound, RunPaused, nearest
 from orchestrator.machine.decide import decide
 from orchestrator.machine.inputs import Delivered
 from orchestrator.runtime import stalls
@@ -29,6 +21,7 @@ from orchestrator.runtime.transactions import Writing, started_here, viewing
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.validation import one_of, whole
 from orchestrator_stores.enums import InboxKind, Status
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints, queries

@@ -54,8 +54,8 @@ def snapshot(run: RunRow, redacted: Collection[str] = ()) -> Run:
         and Children(
             total=group.total,
             ended=group.ended,
-            failed=group.get("failed", 0),
-            paused=group.get("stuck", 0),
+            failed=group.failed,
+            paused=group.stuck,
         ),
         "hero": (run.hero_type, run.hero_id) if run.hero_type else None,
         "key": run.run_key,
@@ -79,10 +79,6 @@ def current_entry(run: RunRow) -> HistoryEntry | None:
     entry = Entry(run.id, "attempt", run.step, run.visit, "scheduled", None, pending_hook(run))
     entry.tick, entry.attempt, entry.started_at = run.tick, run.attempt, run.due_at
     if run.status is Status.RUNNING:
-        entry.outcome, entry.worker, entry.task_id, entry.started_at = (
-            "running",
-            run.worker,
-            run.task_id,
-            run.claimed_at,
-        )
+        entry.outcome, entry.started_at = "running", run.claimed_at
+        entry.worker, entry.task_id = run.worker, run.task_id
     return history_entry(entry)

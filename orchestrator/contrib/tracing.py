@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from orchestrator.errors import ConfigurationError
 from orchestrator.runtime.observers import Observer, step_name
+from orchestrator_stores.errors import ConfigurationError
 from orchestrator_stores.records import Entry, RunRow, Transition
 
 try:

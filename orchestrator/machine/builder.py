@@ -27,7 +27,7 @@ from orchestrator_stores.engine_state import (
     Position,
     Repeat,
 )
-from orchestrator_stores.enums import HookName, InboxKind, Outcome, PausedFrom, Phase, Status
+from orchestrator_stores.enums import HookName, InboxKind, LossKind, Outcome, PausedFrom, Phase, Status
 from orchestrator_stores.records import Entry, InboxMessage, RunRow, Transition
 
 FINISH = End(status=Status.FINISHED)
@@ -128,6 +128,11 @@ class TransitionBuilder:
         run.phase, run.attempt, run.attempts.failures, run.attempts.crashes = phase, 1, 0, 0
         run.attempts.lost = run.error_type = None
         run.wait.reminder_skipped = self.keeps_ticket = False
+        # A restart at a visit whose last attempt has no known outcome goes on as after a crash.
+        if run.restart.lost_visit == run.visit and phase in (Phase.ENTER, Phase.TICK):
+            run.attempts.lost = LossKind.CRASHED
+            if phase is Phase.TICK:
+                run.restart.lost_visit = None
 
     def begin_now(self, phase: Phase) -> None:
         self.begin(phase)
@@ -288,6 +293,11 @@ class TransitionBuilder:
         # The on_exit of a step that spawned may read the results. A restart makes that spawn again, and so runs it.
         if move and not position.is_ending(run) and (exited or not position.spawned_here(run)):
             run.restart.completed_step = CompletedStep(move=move, result=run.result)
+        elif move is None and run.phase in (Phase.ENTER, Phase.TICK) and not position.is_ending(run):
+            # Without the code, the step may be one that must not run again after an error.
+            once = self.spec is None or self.spec.at_most_once
+            if run.attempts.lost or (once and run.attempts.failures):
+                run.restart.lost_visit = run.visit
 
     def stop_waiting(self) -> None:
         run, wait = self.run, self.run.wait

@@ -113,6 +113,7 @@ def rolled_back(builder: TransitionBuilder, report: inputs.RolledBack) -> None:
         builder.enter()
     if report.hook in position.HAVE_EFFECTS:
         attempts.lost = LossKind.RESUMED  # its calls to others may have happened, so `on_resume` is due
+    run.error_type = None
     if not (report.conflict or report.disk_full):
         attempts.crashes += 1
 
@@ -123,6 +124,7 @@ def rolled_back(builder: TransitionBuilder, report: inputs.RolledBack) -> None:
             "happened, then resume the run to run it again, or skip or cancel."
         )
     elif report.conflict:
+        run.error_type = position.CONFLICT
         wait = 0.0 if run.attempt == 1 else _AFTER_CONFLICT.wait(run.attempt - 1, f"{run.id}/{run.visit}")
         builder.again(wait, f"{run.step} runs again, because its transaction conflicted with another: {cause}.")
     elif report.disk_full:
@@ -130,8 +132,8 @@ def rolled_back(builder: TransitionBuilder, report: inputs.RolledBack) -> None:
     elif attempts.crashes > settings.max_recoveries:
         run.error_type = report.error.type
         builder.pause_after_attempt(
-            f"{run.step} lost its transaction, and has now been interrupted {attempts.crashes} times in a row: {cause}. "
-            "If it waits for something slow with its transaction open, do that first, or raise the database's "
+            f"{run.step} lost its transaction, and has now been interrupted {attempts.crashes} times in a row: "
+            f"{cause}. If it waits for something slow with its transaction open, do that first, or raise the database's "
             "idle_in_transaction_session_timeout or wait_timeout. Then resume, skip or cancel the run."
         )
     else:

@@ -9,9 +9,10 @@ from orchestrator.errors import InvalidTransition
 from orchestrator.machine import position
 from orchestrator.machine.builder import HELD_REASON, TransitionBuilder
 from orchestrator.machine.inputs import Action, Cancel, Pause, Resume, Skip
+from orchestrator.machine.next_action import pending_hook
 from orchestrator.machine.payloads import CancelRequest
 from orchestrator_stores.engine_state import NEXT, End, Goto, PauseRequest
-from orchestrator_stores.enums import Outcome, PausedFrom, Phase, Status
+from orchestrator_stores.enums import HookName, LossKind, Outcome, PausedFrom, Phase, Status
 from orchestrator_stores.records import RunRow
 
 _ENDED = {Status.FINISHED: "finished", Status.FAILED: "failed", Status.CANCELLED: "been cancelled"}
@@ -143,6 +144,8 @@ def _cancel(builder: TransitionBuilder, action: Cancel) -> None:
         if position.live_children(run):
             request = CancelRequest(reason=f"Its parent {run.id} was cancelled by force.", force=True)
             builder.out.cancel_children = request.text()
+        if run.status is Status.RUNNING and pending_hook(run) in (None, HookName.ON_ENTER):
+            run.attempts.lost = LossKind.CRASHED  # its attempt will never report
         run.task_id = None
         builder.set_aside(exited=False)
         builder.plan_end(how)

@@ -12,6 +12,7 @@ from orchestrator_stores.enums import HookName, Phase, Status
 from orchestrator_stores.records import RunRow
 
 UNKNOWN_CODE = "UnknownCode"
+CONFLICT = "TransactionConflict"
 IN_VISIT = (Phase.COMPUTE_DELAY, Phase.OPEN_WAIT, Phase.ENTER, Phase.TICK, Phase.REMIND, Phase.JOIN)
 # The code that `recovery="pause"` runs at most once. None is the body.
 HAVE_EFFECTS = (None, HookName.ON_ENTER, HookName.AFTER)
@@ -81,6 +82,11 @@ def is_blocked_by_pause(run: RunRow) -> bool:
 def is_paused_for_code(run: RunRow) -> bool:
     """True if the run is paused until a worker has its code."""
     return run.status is Status.PAUSED and run.error_type == UNKNOWN_CODE
+
+
+def is_rerunning(run: RunRow) -> bool:
+    """True if an attempt is running after a conflict. A write to the run's row would now cause another."""
+    return run.status is Status.RUNNING and run.error_type == CONFLICT
 
 
 def takes(run: RunRow, name: str, visit: int | None) -> bool:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from orchestrator.errors import ConfigurationError, InvalidInput
+from orchestrator.errors import InvalidInput
 from orchestrator.maintenance import recovery, repair
 from orchestrator.runtime.engine import Engine
 from orchestrator.validation import whole
+from orchestrator_stores.errors import ConfigurationError
 from orchestrator_tasks.embedded import run_worker
 from orchestrator_tasks.messages import Probe
 

@@ -7,9 +7,9 @@ import time
 from datetime import datetime
 
 from orchestrator import validation
-from orchestrator.errors import OrchestratorError
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores import workers
+from orchestrator_stores.errors import OrchestratorError
 from orchestrator_stores.workers import Report, WorkerRow
 from orchestrator_tasks.worker import Worker
 

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from orchestrator.errors import DatabaseUnavailable, InvalidInput
+from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
 from orchestrator.maintenance import recovery
 from orchestrator.runtime import delivery, stalls
 from orchestrator.runtime.engine import Engine, message_for
 from orchestrator.validation import whole
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.messages import events, inbox
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints, due
@@ -144,16 +145,20 @@ def _deliver(engine: Engine, report: _Repair) -> None:
     now = engine.database.now()
     with engine.database.connect() as connection:
         unrouted = events.unrouted(connection, now)
-    for event_id in [] if report.dry_run else unrouted:
-        events.route(engine.database, event_id)
+    if not report.dry_run:
+        for event_id in unrouted:
+            events.route(engine.database, event_id)
     with engine.database.connect() as connection:
         messages = Counter([*inbox.all_recipients(connection), *due.subscribers_of_new_events(connection)])
-        runs = [run for run_id in messages if (run := checkpoints.read(connection, run_id))]
-    for run in runs:
-        why = f"{messages[run.id]} signal(s), event(s) or notice(s) for it were committed and not yet delivered."
-        report.repaired.add(run, "deliver", why, cause="undelivered")
-        if not report.dry_run:
-            delivery.deliver(engine, [run.id], in_worker=True, wait=False)
+    run_ids = sorted(messages)
+    for start in range(0, len(run_ids), recovery.BATCH):
+        with engine.database.connect() as connection:
+            batch = checkpoints.read_many(connection, run_ids[start : start + recovery.BATCH])
+        for run in batch:
+            why = f"{messages[run.id]} signal(s), event(s) or notice(s) for it were committed and not yet delivered."
+            report.repaired.add(run, "deliver", why, cause="undelivered")
+            if not report.dry_run:
+                delivery.deliver(engine, [run.id], in_worker=True, wait=False)
 
 
 def _recover(engine: Engine, report: _Repair) -> None:

@@ -20,12 +20,13 @@ from orchestrator.authoring.definition import NewRun
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.timetables import Cron, Once, Schedule, Timetable
 from orchestrator.client.starting import seed_for
-from orchestrator.errors import DatabaseUnavailable, DefinitionError
+from orchestrator.errors import DefinitionError
 from orchestrator.runtime.engine import Engine, log
 from orchestrator.runtime.faults import error_info
 from orchestrator.runtime.new_runs import new_run
 from orchestrator.validation import one_of
 from orchestrator_stores import schedules
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.records import Entry, RunRow
 from orchestrator_stores.runs import checkpoints
 from orchestrator_stores.schedules import ScheduleRow
@@ -190,7 +191,7 @@ class Scheduler:
     def _make(self, schedule: Schedule, call: _Call, now: datetime) -> tuple[RunRow | None, str | None]:
         try:
             # In an empty context: a scheduled run takes no headers from whoever fires it.
-            fields = {"schedule": schedule.name, "scheduled_for": call.due}
+            fields: dict[str, Any] = {"schedule": schedule.name, "scheduled_for": call.due}
             return contextvars.Context().run(new_run, self._engine, call.seed.result(), now, **fields), None
         except DatabaseUnavailable:
             raise

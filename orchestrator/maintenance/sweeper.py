@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 
-from orchestrator.errors import DatabaseUnavailable
+from orchestrator.machine import position
 from orchestrator.machine.inputs import Lost
 from orchestrator.maintenance import deployed_events, recovery
 from orchestrator.maintenance.lease import Lease
@@ -16,6 +16,7 @@ from orchestrator.maintenance.scheduling import Scheduler
 from orchestrator.runtime import delivery, stalls
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores import limits, workers
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.messages import events
 from orchestrator_stores.runs import due, pruning
 from orchestrator_tasks.worker import Worker
@@ -102,6 +103,8 @@ class Sweeper:
                     recovery.take_over(engine, run, recovery.timed_out(run) if late else death)
                 elif lost and settled:
                     recovery.take_over(engine, run, lost)
+                elif position.is_rerunning(run):
+                    continue
                 elif run.reason is None and (reason := stalls.long_step(engine, run, now)):
                     due.explain_attempt(engine.database, run, reason)
 

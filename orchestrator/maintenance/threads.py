@@ -6,10 +6,10 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from orchestrator.errors import ConfigurationError, DatabaseUnavailable, OrchestratorError, SchemaError
 from orchestrator.maintenance.lease import Lease
 from orchestrator.maintenance.sweeper import Sweeper
 from orchestrator.runtime.engine import Engine, log
+from orchestrator_stores.errors import ConfigurationError, DatabaseUnavailable, OrchestratorError, SchemaError
 from orchestrator_tasks import billiard_internals, celery_internals
 from orchestrator_tasks.forks import between_forks
 from orchestrator_tasks.worker import Worker

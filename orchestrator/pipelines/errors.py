@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from orchestrator.authoring.results import StepResult
-from orchestrator.errors import InvalidInput, NonRetryable, OrchestratorError, RetryLater
+from orchestrator.errors import InvalidInput, NonRetryable, RetryLater
+from orchestrator_stores.errors import OrchestratorError
 
 
 class Fault(NamedTuple):

@@ -39,6 +39,8 @@ def dispatch(engine: Engine, transition: Transition, *, in_worker: bool = False)
         engine.announce(transition, in_worker=in_worker)
     if transition.messages:
         deliver(engine, (message.run_id for message in transition.messages), in_worker=in_worker)
+    if position.is_rerunning(transition.before):
+        deliver(engine, [transition.run.id], in_worker=in_worker)
 
 
 def deliver(engine: Engine, run_ids: Iterable[str], *, in_worker: bool = False, wait: bool = True) -> None:
@@ -84,21 +86,37 @@ def read_messages(
 
 
 def _take_events(engine: Engine, connection: sa.Connection, run: RunRow) -> bool:
-    keyed_events.give_back(connection, run.id)
-    if not run.wait.subscribed or position.is_ending(run):
-        return False
     keep = timedelta(seconds=engine.settings.keep_events)
+    listens = run.wait.subscribed and not position.is_ending(run)
+    owed = keyed_events.owed_to(connection, run, keep) if listens else []
+    keyed_events.give_back(connection, run.id, owed)
+    if not owed:
+        return False
     database = engine.database
-    return keyed_events.take(connection, run, database.estimate(), keep, server_clock=database.clock is None)
+    return keyed_events.take(connection, run, owed, database.estimate(), keep, server_clock=database.clock is None)
 
 
-def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool) -> list[str]:
+def _hold_back(engine: Engine, connection: sa.Connection, run: RunRow) -> bool:
+    """Leave signals and events until a rerun has ended. A steady stream of them would make every rerun conflict."""
+    if not position.is_rerunning(run):
+        return False
+    if any(
+        message.kind not in (InboxKind.SIGNAL, InboxKind.EVENT) for message in inbox.undelivered(connection, run.id)
+    ):
+        return False
+    inbox.postpone(connection, run.id, engine.database.estimate() + timedelta(seconds=engine.settings.resend_after))
+    return True
+
+
+def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool, *, at_once: bool = False) -> list[str]:
     """Returns the runs that now have messages."""
     database, transition = engine.database, None
     more: list[str] = []
     database.now()
     with database.transaction() as connection:
         if run := checkpoints.lock(connection, run_id, wait=wait):
+            if not at_once and _hold_back(engine, connection, run):
+                return []
             transition, messages = read_messages(engine, connection, run)
         elif checkpoints.read(connection, run_id):
             return []
@@ -132,7 +150,7 @@ def _route_new_events(engine: Engine, run_id: str) -> list[str]:
 def collect(engine: Engine, run: RunRow) -> None:
     """Bring in all that has been committed for one run, before its deadline is acted on."""
     others = _route_new_events(engine, run.id) if run.wait.subscribed else []
-    while run.id in (more := _deliver_to(engine, run.id, in_worker=True, wait=True)):
+    while run.id in (more := _deliver_to(engine, run.id, in_worker=True, wait=True, at_once=True)):
         others += more
     deliver(engine, others + more, in_worker=True)
 

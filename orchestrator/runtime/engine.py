@@ -13,9 +13,9 @@ from typing import Any, Protocol, TypeVar
 from celery import Celery
 from tzlocal import get_localzone
 
-from orchestrator.authoring.state import Bounds
+from orchestrator.authoring.bounds import Bounds
 from orchestrator.authoring.timetables import Schedule
-from orchestrator.errors import DatabaseUnavailable, InvalidInput
+from orchestrator.errors import InvalidInput
 from orchestrator.machine.routing import Rules, resend_time
 from orchestrator.runtime.integration import Integration
 from orchestrator.runtime.logs import Logs
@@ -23,6 +23,7 @@ from orchestrator.runtime.observers import Observer
 from orchestrator.runtime.registry import Registry
 from orchestrator.settings import Settings, read_settings
 from orchestrator_stores.db.database import Database
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import due
 from orchestrator_tasks import headers, routing

@@ -51,6 +51,8 @@ def fields_after(old: RunRow, definition: Definition, step: str | None, attempte
         if origin is None or origin.visit != old.visit:
             origin = KeyOrigin(old.id, old.visit)
         restart.carried = carried
+        if old.restart.lost_visit == old.visit:
+            restart.lost_visit = old.visit
         fields |= {"origin": origin, "visit": old.visit, "tick": old.tick, "step_no": old.step_no}
         if attempted:
             fields.setdefault("phase", Phase.TICK)

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
+from orchestrator.machine import position
 from orchestrator.runtime.engine import EAGER_ADVICE, Engine
 from orchestrator_stores import workers
 from orchestrator_stores.enums import Status
@@ -72,6 +73,8 @@ def explain_on_reading(engine: Engine, runs: Sequence[RunRow]) -> None:
     live = live_workers(engine) if overdue or abandoned else []
     for run in [] if live or engine.simulated else abandoned:
         run.reason = f"Its worker {run.worker} is gone. {_no_consumer(engine, run.queue)}"
+    for run in filter(position.is_rerunning, runs):  # the sweeper leaves their rows alone
+        run.reason = run.reason or long_step(engine, run, now)
     for run in overdue:
         if engine.is_eager and not live:
             run.reason = f"No worker is running. {EAGER_ADVICE}"

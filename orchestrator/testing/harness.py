@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import ConfigurationError, InvalidInput
+from orchestrator.errors import InvalidInput
 from orchestrator.facade import Orchestrator
 from orchestrator.maintenance import deployed_events, recovery
 from orchestrator.maintenance.scheduling import Scheduler
@@ -23,6 +23,7 @@ from orchestrator.worker.attempt import ProcessDeath
 from orchestrator_stores import workers
 from orchestrator_stores.db.connections import Target
 from orchestrator_stores.enums import Status
+from orchestrator_stores.errors import ConfigurationError
 from orchestrator_stores.runs import due
 from orchestrator_stores.workers import Report, WorkerRow
 from orchestrator_tasks.messages import Probe, StepMessage

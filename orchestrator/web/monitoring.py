@@ -6,10 +6,10 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from orchestrator.contrib import prometheus
-from orchestrator.errors import OrchestratorError
 from orchestrator.facade import Orchestrator
 from orchestrator.runtime.engine import log
 from orchestrator_stores import pipelines
+from orchestrator_stores.errors import OrchestratorError
 
 
 class Health(BaseModel):

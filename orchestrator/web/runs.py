@@ -7,7 +7,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from orchestrator.errors import InvalidInput
 from orchestrator.facade import OnDuplicate, Orchestrator
-from orchestrator.maintenance.repair import RepairReport
+from orchestrator.maintenance.repair import LISTED_RUNS, RepairReport
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.web.access import Access
 from orchestrator_stores.enums import Status
@@ -29,6 +29,8 @@ class Start(Body):
     key: str | int | None = None
     hero: tuple[str, str | int] | None = None
     on_duplicate: OnDuplicate = "reject"
+    dedupe: str | int | None = None
+    """A second start of this flow with the same value returns the first run, even after that has ended."""
     context: dict[str, Any] | None = None
     delay: Annotated[float, Field(ge=0, strict=True)] | None = None
     """In seconds."""
@@ -67,7 +69,10 @@ class Skipping(Body):
 
 
 class Repairing(Body):
+    """`limit` shortens the lists of single runs, and null lists them all. `causes` always counts every run."""
+
     dry_run: bool = False
+    limit: Annotated[int, Field(ge=0, lt=2**31)] | None = LISTED_RUNS
 
 
 class Sent(BaseModel):
@@ -121,7 +126,7 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
     @router.post("/runs/repair")
     def repair(body: Repairing | None = None) -> RepairReport:
         """Send every due run again and recover lost attempts, now."""
-        return flows.repair(**dict(body or ()))
+        return flows.repair(**dict(body or Repairing()))
 
     @router.get("/runs/{id}")
     def show_run(id: str) -> Run:

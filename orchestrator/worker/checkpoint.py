@@ -9,7 +9,6 @@ from collections.abc import Callable
 import sqlalchemy as sa
 
 from orchestrator.authoring.definition import Definition
-from orchestrator.errors import DatabaseUnavailable
 from orchestrator.machine import inputs
 from orchestrator.machine.decide import claim_next_step, decide
 from orchestrator.machine.next_action import pending_hook
@@ -20,6 +19,7 @@ from orchestrator.worker.rollbacks import rolled_back
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db.outages import cause_of, is_disk_full, refuses_writes
 from orchestrator_stores.enums import HookName
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import checkpoints, due
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded

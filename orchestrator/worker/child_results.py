@@ -10,6 +10,7 @@ from orchestrator.authoring.results import ChildResult, LargeResults
 from orchestrator.client.views import result_of
 from orchestrator.errors import NonRetryable
 from orchestrator.runtime.engine import Engine
+from orchestrator_stores.engine_state import ChildGroup
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import queries

@@ -19,7 +19,7 @@ from orchestrator.authoring.definition import Definition
 from orchestrator.authoring.hidden_values import Secrets
 from orchestrator.authoring.results import Ending, Received, StepResult, Undoing
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DatabaseUnavailable, StepMisuse, nearest
+from orchestrator.errors import StepMisuse, nearest
 from orchestrator.machine import position
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.event_loop import off_loop
@@ -28,6 +28,7 @@ from orchestrator.worker.child_results import child_results
 from orchestrator.worker.children import seed_of
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.enums import HookName, Status
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints
 
@@ -118,13 +119,13 @@ class StepContext:
         if self._hook != HookName.COMPENSATE or not self._run.cleanup.compensations:
             raise StepMisuse(f"{self._where} reads ctx.undoing, which only a compensate hook has.")
         undo = self._run.cleanup.compensations[0]
-        return Undoing(undo["step"], undo["completed"], undo["key"])
+        return Undoing(undo.step, undo.completed, undo.key)
 
     @property
     def ending(self) -> Ending | None:
         """How the run is about to end, once that is settled."""
-        how = self._run.cleanup.ending or self._run.control.next_move or {}
-        return Ending(Status(how["status"]), how["reason"]) if "status" in how else None
+        how = self._run.cleanup.ending or self._run.control.next_move
+        return Ending(how.status, how.reason) if isinstance(how, End) else None
 
     @property
     def cancelled(self) -> bool:
@@ -133,7 +134,7 @@ class StepContext:
             with contextlib.suppress(DatabaseUnavailable), self._engine.database.connect() as connection:
                 row = checkpoints.read(connection, self.run_id)
                 self._cancelled = (
-                    row is None or row.fence != self._run.fence or (row.control.request or {}).get("to") == "end"
+                    row is None or row.fence != self._run.fence or isinstance(row.control.request, End)
                 )
         return self._cancelled
 

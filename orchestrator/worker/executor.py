@@ -8,7 +8,6 @@ import time
 from functools import partial
 
 from orchestrator.authoring.definition import Definition
-from orchestrator.errors import DatabaseUnavailable
 from orchestrator.machine import inputs
 from orchestrator.machine.missing_code import missing_code
 from orchestrator.machine.next_action import Bookkeeping, next_action
@@ -20,6 +19,7 @@ from orchestrator.worker.checkpoint import Checkpoint
 from orchestrator.worker.handoff import may_go_on
 from orchestrator_stores.db.outages import refuses_writes
 from orchestrator_stores.enums import Status
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import checkpoints
 from orchestrator_tasks.step_task import Outcome, ReceivedStep

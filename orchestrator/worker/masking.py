@@ -40,7 +40,7 @@ def _keep_hidden(attempt: Attempt, report: inputs.AttemptReport) -> None:
 def _mark_arguments(child: RunRow) -> None:
     """A task that is given a redacted value shows none of its arguments."""
     if child.flow == TASK_FLOW and child.hidden:
-        child.options.overrides = {**(child.options.overrides or {}), "redacted": ["arguments"]}
+        child.options.overrides = child.options.overrides.model_copy(update={"redacted": ("arguments",)})
 
 
 def _scrubbed(attempt: Attempt, report: inputs.AttemptReport) -> inputs.AttemptReport:

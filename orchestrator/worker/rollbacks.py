@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from orchestrator import validation
 from orchestrator.machine.inputs import ErrorInfo, RolledBack
-from orchestrator.machine.rollbacks import CONFLICT
+from orchestrator.machine.position import CONFLICT
 from orchestrator_stores.application.isolation import find_conflict
 from orchestrator_stores.db.outages import cause_of, is_disk_full
 from orchestrator_stores.enums import HookName

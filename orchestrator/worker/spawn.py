@@ -45,7 +45,7 @@ class Spawn:
             if new.definition.compensable:
                 restart.first_state = SavedState(state=new.state, version=new.definition.version)
             priority = parent.priority if new.priority is None else new.priority
-            fields = {"priority": priority, "restart": restart, "control": ControlState(held=self._is_held())}
+            fields: dict[str, Any] = {"priority": priority, "restart": restart, "control": ControlState(held=self._is_held())}
             self.children.append(new_run(self._engine, new, self._now, **fields, **inherited, **self._place()))
 
     def add_carried(self, group: ChildGroup) -> None:

@@ -214,6 +214,7 @@ class RestartState:
     earlier: EarlierRuns | None = None
     carried: CarriedSpawn | None = None
     completed_step: CompletedStep | None = None
+    lost_visit: int | None = None  # the visit whose last attempt has no known outcome
     before_finalizer: BeforeFinalizer | None = None
     work_digest: str | None = None  # of what a child was spawned with
     first_state: SavedState | None = None  # of a child that may be compensated, and must then begin anew

@@ -30,14 +30,9 @@ class ScheduleRow:
 def locked(database: Database, first: ScheduleRow) -> Iterator[tuple[sa.Connection, ScheduleRow]]:
     """A transaction that holds the schedule's row. `first` is stored if there is none."""
     query = sa.select(schedules).where(schedules.c.name == first.name).with_for_update()
-    while True:
-        with database.transaction() as connection:
-            if row := connection.execute(query).first():
-                yield connection, ScheduleRow(*row)
-                return
-        # By itself: on MySQL a refused insert keeps a shared lock, and two holders that then lock the row deadlock.
-        with database.connect() as connection:
-            insert_unless_duplicate(connection, schedules, asdict(first))
+    with database.transaction() as connection:
+        ensure_row(connection, schedules, asdict(first))
+        yield connection, ScheduleRow(*connection.execute(query).one())
 
 
 def count_from(connection: sa.Connection, start: ScheduleRow) -> None:
@@ -70,7 +65,8 @@ def _going(connection: sa.Connection, among: sa.ColumnElement[bool]) -> str | No
     busy = [Status.READY.value, Status.RUNNING.value, Status.WAITING.value]
     for row in connection.execute(sa.select(*WITHOUT_STATE).where(among, runs.c.status.in_(busy))).all():
         run = read_run(row)
-        blocked = run.status is Status.WAITING and (run.related.child_group or {}).get("stuck")
+        group = run.related.child_group
+        blocked = run.status is Status.WAITING and group is not None and group.stuck > 0
         if not run.control.held and (not blocked or _going(connection, runs.c.parent_id == run.id)):
             return run.id
     return None

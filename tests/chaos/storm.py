@@ -11,7 +11,8 @@ from random import Random
 
 import sqlalchemy as sa
 
-from orchestrator import DatabaseUnavailable, InvalidTransition
+from orchestrator.errors import InvalidTransition
+from orchestrator_stores.errors import DatabaseUnavailable
 from tests import rig
 from tests.chaos import audit, bank
 from tests.chaos.faults import FAULTS, GROWING_TABLES, deal

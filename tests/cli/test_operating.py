@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from orchestrator import DatabaseUnavailable
 from orchestrator.cli import operating
 from orchestrator.client.targets import RunTarget
+from orchestrator_stores.errors import DatabaseUnavailable
 from tests.cli.shop import Order
 
 NOWHERE = "01900000-0000-7000-8000-000000000000"

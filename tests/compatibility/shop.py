@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from sqlalchemy import String
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from orchestrator import Event, Flow, Limit, NonRetryable, Orchestrator, Redacted, Retry, Signal, step
+from orchestrator import Event, Flow, Limit, Orchestrator, Redacted, Retry, Signal, step
+from orchestrator.errors import NonRetryable
 
 HOUR = 3600
 effects = defaultdict(list)

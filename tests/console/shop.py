@@ -9,7 +9,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from orchestrator import Flow, NonRetryable, Redacted, Retry, Signal, step
+from orchestrator import Flow, Redacted, Retry, Signal, step
+from orchestrator.errors import NonRetryable
 
 MARKUP = "\"'><img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import psutil
 
-from orchestrator import Flow, Orchestrator, StateError, step
+from orchestrator import Flow, Orchestrator, step
+from orchestrator.errors import StateError
 from orchestrator.testing import Harness
 
 flows = Orchestrator()

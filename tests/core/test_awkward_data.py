@@ -7,7 +7,8 @@ import threading
 
 import pytest
 
-from orchestrator import Flow, InvalidInput, Retry, step
+from orchestrator import Flow, Retry, step
+from orchestrator.errors import InvalidInput
 
 AWKWARD = "NUL \0 surrogate \ud800 emoji \U0001f4b8 quote ' %s %(x)s :name \\"
 

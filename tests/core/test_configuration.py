@@ -8,7 +8,8 @@ import pytest
 from celery import Celery
 
 import orchestrator
-from orchestrator import ConfigurationError, DatabaseUnavailable, Orchestrator, SchemaError
+from orchestrator import Orchestrator
+from orchestrator_stores.errors import ConfigurationError, DatabaseUnavailable, SchemaError
 from tests.rig import free_port
 
 

@@ -8,7 +8,8 @@ from datetime import timedelta
 import pytest
 from pydantic import BaseModel, Field, SecretStr, ValidationError
 
-from orchestrator import DefinitionError, Event, Flow, Limit, Retry, Signal, UnknownFlow, step
+from orchestrator import Event, Flow, Limit, Retry, Signal, step
+from orchestrator.errors import DefinitionError, UnknownFlow
 
 
 def body(self, ctx):

@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from orchestrator import ConfigurationError, Flow, Orchestrator, step
+from orchestrator import Flow, Orchestrator, step
 from orchestrator.testing import Harness
+from orchestrator_stores.errors import ConfigurationError
 
 
 @pytest.fixture

@@ -4,10 +4,16 @@ import logging
 from datetime import timedelta
 
 import pytest
+import sqlalchemy as sa
 
-from orchestrator import Event, Flow, Orchestrator, StaleSignal, step
+from orchestrator import Event, Flow, Orchestrator, step
+from orchestrator.errors import StaleSignal
 from orchestrator.maintenance.sweeper import delete_expired
+from orchestrator.runtime import delivery
 from orchestrator.testing import Harness
+from orchestrator_stores.messages import events
+from orchestrator_stores.db import schema
+from orchestrator_stores.messages import keyed_events
 
 DAY = timedelta(days=1)
 CARD = Event("card", key=lambda flow: flow.invoice)
@@ -80,9 +86,10 @@ def test_an_event_outlasts_a_long_pause_and_pruning(flows, on_each_database, dun
     on_each_database.advance(10 * DAY)
     delete_expired(flows.engine)
     flows.prune(0)
-    assert not flows.publish("paid", 2, key=7, dedupe="evt")
+    flows.publish("paid", 2, key=7, dedupe="evt")
     flows.resume(run.id)
     assert on_each_database.speedrun(run.id).result == 1
+    assert signal_log(flows, run) == [("received", "paid")]
 
 
 def test_an_event_that_expired_unheard_can_be_sent_again(flows, h, dunning):
@@ -220,3 +227,71 @@ def test_an_event_that_no_flow_waits_for_is_logged_once_with_a_hint(caplog, name
         for each in (name, name, "paid"):
             flows.publish(each, key=7)
     assert [hint in record.getMessage() for record in caplog.records] == [True]
+
+
+def test_an_expired_event_can_be_sent_again_while_an_older_run_keeps_it_stored(flows, on_each_database, dunning):
+    h = on_each_database
+    older = flows.start(dunning(pause=5 * 86400))
+    flows.publish("paid", 1, key=7, dedupe="evt")
+    h.advance(2 * DAY)
+    delete_expired(flows.engine)
+    later = flows.start(dunning())
+    assert [flows.publish("paid", 1, key=7, dedupe="evt") for _ in range(2)] == [True, False]
+    h.advance(4 * DAY)
+    assert [signal_log(flows, run) for run in (older, later)] == [[("received", "paid")]] * 2
+    assert not flows.publish("paid", 1, key=7, dedupe="evt")
+
+
+def test_a_restart_days_later_hears_what_its_run_was_owed(flows, h, dunning):
+    run = flows.start(dunning(pause=60))
+    flows.publish("paid", 1, key=7)
+    flows.cancel(run.id)
+    h.advance(3 * DAY)
+    delete_expired(flows.engine)
+    assert h.speedrun(flows.restart(run.id).id).result == 1
+
+
+def test_tidying_waits_for_no_young_event_on_mysql(flows, mysql_url):
+    with Harness(flows, mysql_url):
+        flows.publish("paid", key=7)
+        database = flows.engine.database
+        with database.transaction() as taking, database.transaction() as tidying:
+            taking.execute(schema.events.update().values(takers=1))
+            tidying.exec_driver_sql("SET innodb_lock_wait_timeout = 1")
+            events.forget(tidying, database.now() - DAY)
+            assert len(tidying.execute(schema.events.select()).all()) == 1
+
+
+def test_a_delivery_locks_the_events_that_it_gives_back_and_takes_in_one_order(flows, h, monkeypatch):
+    @flows.register
+    class Both(Flow):
+        invoice: int = 7
+
+        @step(wait_for=CARD)
+        def card(self, ctx): ...
+
+        @step(wait_for=PAID)
+        def paid(self, ctx): ...
+
+    run = h.speedrun(flows.start(Both()).id)
+    flows.pause(run.id)
+    flows.publish("paid", key=7)
+    flows.publish("card", key=7)
+    locks = []
+
+    def note(connection, statement, multiparams, params, options):
+        if statement is keyed_events._LOCK:
+            locks.append(set(params["ids"]))
+
+    # The notice that gives "card" back is still there when the run begins to wait for "paid".
+    with monkeypatch.context() as patch:
+        patch.setattr(delivery, "deliver", lambda *args, **options: None)
+        flows.skip(run.id)
+        h.tick()
+    sa.event.listen(sa.Engine, "before_execute", note)
+    try:
+        delivery.deliver(flows.engine, [run.id])
+    finally:
+        sa.event.remove(sa.Engine, "before_execute", note)
+    assert locks[0] == {1, 2}
+    assert h.speedrun(run.id).status == "finished"

@@ -7,7 +7,8 @@ from typing import Annotated
 import pytest
 from pydantic import ValidationError
 
-from orchestrator import Flow, InvalidInput, InvalidTransition, Redacted, Retry, RunNotFound, step
+from orchestrator import Flow, Redacted, Retry, step
+from orchestrator.errors import InvalidInput, InvalidTransition, RunNotFound
 from orchestrator_stores.db.schema import runs
 
 

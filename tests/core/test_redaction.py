@@ -6,7 +6,8 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel
 
-from orchestrator import Flow, Redacted, Retry, RunPaused, Signal, step
+from orchestrator import Flow, Redacted, Retry, Signal, step
+from orchestrator.errors import RunPaused
 
 IBAN, PIN, CODE = "DE02-1203-0000", "pin\n4711", "otp-998877"
 

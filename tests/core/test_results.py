@@ -6,7 +6,8 @@ from decimal import Decimal
 
 import pytest
 
-from orchestrator import Flow, RunCancelled, RunFailed, RunPaused, step
+from orchestrator import Flow, step
+from orchestrator.errors import RunCancelled, RunFailed, RunPaused
 
 
 def two_steps(flows, first, calls):

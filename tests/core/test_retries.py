@@ -6,7 +6,8 @@ import itertools
 import pytest
 from celery import Celery
 
-from orchestrator import Flow, NonRetryable, Orchestrator, Retry, StepTimeout, step
+from orchestrator import Flow, Orchestrator, Retry, step
+from orchestrator.errors import NonRetryable, StepTimeout
 from orchestrator.testing import Harness
 
 

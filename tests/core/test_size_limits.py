@@ -9,7 +9,8 @@ from typing import Any
 
 import pytest
 
-from orchestrator import Flow, Orchestrator, StateError, step
+from orchestrator import Flow, Orchestrator, step
+from orchestrator.errors import StateError
 from orchestrator.testing import Harness
 
 

@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, computed_field, field_validator
 
-from orchestrator import Flow, Orchestrator, StateError, step
+from orchestrator import Flow, Orchestrator, step
+from orchestrator.errors import StateError
 from orchestrator.testing import Harness
 
 

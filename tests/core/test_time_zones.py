@@ -12,9 +12,10 @@ from dateutil import tz
 from pydantic import BaseModel
 from typing_extensions import TypedDict
 
-from orchestrator import Event, Flow, Signal, StateError, step
+from orchestrator import Event, Flow, Signal, step
 from orchestrator.authoring.bounds import Bounds
 from orchestrator.authoring.state import FlowCodec
+from orchestrator.errors import StateError
 
 BERLIN, PARIS = ZoneInfo("Europe/Berlin"), ZoneInfo("Europe/Paris")
 EVE = datetime(2031, 3, 29, 9, tzinfo=BERLIN)  # the clocks go forward that night

@@ -10,9 +10,10 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, RootModel, model_validator
 from typing_extensions import TypedDict
 
-from orchestrator import Flow, Orchestrator, StateError, step
+from orchestrator import Flow, Orchestrator, step
 from orchestrator.authoring.bounds import Bounds
 from orchestrator.authoring.state import FlowCodec
+from orchestrator.errors import StateError
 from orchestrator.testing import Harness
 
 

@@ -6,17 +6,8 @@ import pytest
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from orchestrator import (
-    Event,
-    Flow,
-    InvalidInput,
-    InvalidTransition,
-    RunNotFound,
-    Signal,
-    StaleSignal,
-    UnknownSignal,
-    step,
-)
+from orchestrator import Event, Flow, Signal, step
+from orchestrator.errors import InvalidInput, InvalidTransition, RunNotFound, StaleSignal, UnknownSignal
 from orchestrator_stores.db.schema import subscriptions
 
 DAY = timedelta(days=1)

@@ -8,7 +8,8 @@ import pytest
 
 from examples import agent_loop
 from examples.agent_loop import Message, Order, Tool, agent_flow
-from orchestrator import Orchestrator, StaleSignal
+from orchestrator import Orchestrator
+from orchestrator.errors import StaleSignal
 
 REFUND = Message(role="model", tool="refund", arguments={"order_id": 7})
 LOOK_UP = Message(role="model", tool="look_up", arguments={"order_id": 7})

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator import Flow, InvalidInput, Retry, step
+from orchestrator import Flow, Retry, step
 from orchestrator.client import actions
+from orchestrator.errors import InvalidInput
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ from typing import Any
 import pytest
 import sqlalchemy as sa
 
-from orchestrator import ChildResult, Flow, InvalidTransition, Retry, RunFailed, StateError, step
+from orchestrator import ChildResult, Flow, Retry, step
+from orchestrator.errors import InvalidTransition, RunFailed, StateError
 
 
 @pytest.fixture

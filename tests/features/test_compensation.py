@@ -2,7 +2,8 @@
 
 import pytest
 
-from orchestrator import Flow, InvalidTransition, Limit, Retry, step
+from orchestrator import Flow, Limit, Retry, step
+from orchestrator.errors import InvalidTransition
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ from datetime import timedelta
 
 import pytest
 
-from orchestrator import DefinitionError, Flow, Limit, Retry, step
+from orchestrator import Flow, Limit, Retry, step
+from orchestrator.errors import DefinitionError
 from orchestrator.maintenance.sweeper import delete_expired
 
 

@@ -4,7 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from orchestrator import Flow, RunNotFound, step
+from orchestrator import Flow, step
+from orchestrator.errors import RunNotFound
 from orchestrator_stores.runs import pruning
 
 DAY = timedelta(days=1)

@@ -6,8 +6,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from orchestrator import DefinitionError, Flow, Retry, UnknownFlow, step
+from orchestrator import Flow, Retry, step
 from orchestrator.authoring.timetables import Every, Schedule
+from orchestrator.errors import DefinitionError, UnknownFlow
 from orchestrator.maintenance.scheduling import Scheduler
 from tests.rig import eventually
 

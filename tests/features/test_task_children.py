@@ -12,7 +12,8 @@ from celery import chain, group, signals
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 from kombu import Exchange, Queue
 
-from orchestrator import Flow, RunFailed, step
+from orchestrator import Flow, step
+from orchestrator.errors import RunFailed
 
 
 @pytest.fixture

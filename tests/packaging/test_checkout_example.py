@@ -4,7 +4,8 @@ import pytest
 from celery import Celery
 
 from examples.checkout import Checkout
-from orchestrator import Orchestrator, RunFailed
+from orchestrator import Orchestrator
+from orchestrator.errors import RunFailed
 from tests.rig import eventually
 
 PATIENCE = 120

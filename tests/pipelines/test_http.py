@@ -12,9 +12,9 @@ from urllib.parse import parse_qs, urlsplit
 import httpx
 import pytest
 
-from orchestrator.errors import ConfigurationError
 from orchestrator.pipelines import Handlers, Scope, TaskFailed, TaskRefused
 from orchestrator_stores.db.schema import metadata
+from orchestrator_stores.errors import ConfigurationError
 from tests.rig import eventually
 
 

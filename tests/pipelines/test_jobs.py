@@ -6,8 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from orchestrator import NonRetryable
-from orchestrator.errors import InvalidInput, UnknownSignal
+from orchestrator.errors import InvalidInput, NonRetryable, UnknownSignal
 from orchestrator.pipelines import InvalidPipeline
 
 STAGES = """

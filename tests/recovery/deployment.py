@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from orchestrator import DatabaseUnavailable
+from orchestrator_stores.errors import DatabaseUnavailable
 from tests import rig
 from tests.recovery import shop
 

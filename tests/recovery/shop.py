@@ -13,7 +13,8 @@ import sqlalchemy as sa
 from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 
-from orchestrator import Event, Flow, Limit, Orchestrator, Retry, StepTimeout, step
+from orchestrator import Event, Flow, Limit, Orchestrator, Retry, step
+from orchestrator.errors import StepTimeout
 
 metadata = sa.MetaData()
 # Without a key, so that a doubled write would show.

@@ -7,8 +7,9 @@ import tzlocal
 from celery import Celery
 from kombu import Exchange, Queue, binding
 
-from orchestrator import ConfigurationError, Flow, Orchestrator, step
+from orchestrator import Flow, Orchestrator, step
 from orchestrator.testing import Harness
+from orchestrator_stores.errors import ConfigurationError
 from orchestrator_tasks import liveness, routing
 from tests import rig
 from tests.recovery import shop

@@ -4,7 +4,9 @@ from collections import Counter
 
 import pytest
 
-from orchestrator import ConfigurationError, Flow, Orchestrator, RunPaused, step
+from orchestrator import Flow, Orchestrator, step
+from orchestrator.errors import RunPaused
+from orchestrator_stores.errors import ConfigurationError
 from tests import rig
 
 

@@ -9,7 +9,8 @@ import sqlalchemy as sa
 from celery import Celery, signals
 from sqlalchemy.orm import Session
 
-from orchestrator import InvalidInput, Orchestrator
+from orchestrator import Orchestrator
+from orchestrator.errors import InvalidInput
 from orchestrator.testing import Harness
 from tests import rig
 from tests.recovery import tenants

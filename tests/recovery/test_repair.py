@@ -1,6 +1,7 @@
 import pytest
 
-from orchestrator import Flow, InvalidInput, Orchestrator, Retry, step
+from orchestrator import Flow, Orchestrator, Retry, step
+from orchestrator.errors import InvalidInput
 from orchestrator.runtime import delivery
 from orchestrator.testing import Harness
 from tests import rig

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from orchestrator import DatabaseUnavailable
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.runs import checkpoints
 from tests import rig
 from tests.recovery import shop

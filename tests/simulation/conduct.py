@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from orchestrator import NonRetryable, StaleSignal
+from orchestrator.errors import NonRetryable, StaleSignal
 from tests.simulation.records import Call
 
 ledger = sa.Table("ledger", sa.MetaData(), sa.Column("call_no", sa.Integer, nullable=False))

@@ -3,7 +3,7 @@
 import contextlib
 from datetime import timedelta
 
-from orchestrator import DuplicateRun, InvalidTransition
+from orchestrator.errors import DuplicateRun, InvalidTransition
 from orchestrator.maintenance import recovery
 from orchestrator.runtime import delivery
 from tests.simulation.records import ENDED

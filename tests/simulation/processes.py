@@ -6,8 +6,8 @@ import traceback
 
 from greenlet import greenlet
 
-from orchestrator.errors import DatabaseUnavailable
 from orchestrator.worker.attempt import ProcessDeath
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded
 
 _PLUMBING = ("contextlib.py", "database.py", "processes.py", "world.py", "engine.py")

@@ -14,12 +14,12 @@ import sqlalchemy as sa
 from celery import Celery
 
 from orchestrator import Orchestrator
-from orchestrator.errors import DatabaseUnavailable
 from orchestrator.runtime.observers import Observer
 from orchestrator.worker.executor import execute
 from orchestrator_stores import workers
 from orchestrator_stores.db import schema
 from orchestrator_stores.db.database import Database
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_tasks.messages import StepMessage
 from orchestrator_tasks.step_task import ReceivedStep, SoftTimeLimitExceeded
 from tests.simulation.audit import Audit

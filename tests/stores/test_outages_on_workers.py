@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 import sqlalchemy as sa
 
-from orchestrator import DatabaseUnavailable
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.runs import checkpoints
 from tests import rig
 from tests.recovery import shop

@@ -7,9 +7,10 @@ from celery import Celery
 from prometheus_client import CollectorRegistry, generate_latest
 from ruamel.yaml import YAML
 
-from orchestrator import ConfigurationError, Flow, Orchestrator, Retry, step
+from orchestrator import Flow, Orchestrator, Retry, step
 from orchestrator.contrib import prometheus
 from orchestrator.testing import Harness
+from orchestrator_stores.errors import ConfigurationError
 from orchestrator_stores.reports import gauges
 from tests import rig
 from tests.telemetry.scrapes import Scrape

@@ -7,7 +7,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from orchestrator import RunPaused
+from orchestrator.errors import RunPaused
 from tests import rig
 from tests.telemetry import shop as shop_app
 from tests.telemetry.scrapes import Scrape

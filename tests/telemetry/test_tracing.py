@@ -5,8 +5,9 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
-from orchestrator import ConfigurationError, Flow, Retry, step
+from orchestrator import Flow, Retry, step
 from orchestrator.contrib import tracing
+from orchestrator_stores.errors import ConfigurationError
 
 
 class Parcel(Flow):

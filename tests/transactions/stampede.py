@@ -10,7 +10,7 @@ import sys
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from orchestrator import DuplicateRun
+from orchestrator.errors import DuplicateRun
 from tests.transactions.app import Checkout, app
 from tests.transactions.models import Line, Order
 

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, async_sessionmaker, create_async_engine
 from sqlalchemy.orm import Session
 
-from orchestrator import DuplicateRun, Event, Flow, InvalidInput, step
+from orchestrator import Event, Flow, step
+from orchestrator.errors import DuplicateRun, InvalidInput
 from tests.transactions.models import Order
 
 pytestmark = pytest.mark.parametrize(

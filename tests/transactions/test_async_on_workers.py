@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from orchestrator import RunFailed
+from orchestrator.errors import RunFailed
 from tests import rig
 from tests.transactions import async_app
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from orchestrator import StepTimeout
+from orchestrator.errors import StepTimeout
 from orchestrator.runtime.coroutines import run_to_end
 from orchestrator.runtime.event_loop import off_loop
 

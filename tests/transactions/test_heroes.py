@@ -7,7 +7,8 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Session, mapped_column
 
-from orchestrator import DuplicateRun, Flow, InvalidInput, Retry, step
+from orchestrator import Flow, Retry, step
+from orchestrator.errors import DuplicateRun, InvalidInput
 from tests.transactions.models import GiftOrder, Line, Opaque, Order, Size, Slot, Vault
 
 only_sqlite = pytest.mark.parametrize("kind", ["sqlite"])

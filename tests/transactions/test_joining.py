@@ -10,8 +10,10 @@ import sqlalchemy as sa
 from celery import Celery
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from orchestrator import ConfigurationError, DuplicateRun, Event, Flow, InvalidInput, Orchestrator, StaleSignal, step
+from orchestrator import Event, Flow, Orchestrator, step
+from orchestrator.errors import DuplicateRun, InvalidInput, StaleSignal
 from orchestrator.testing import Harness
+from orchestrator_stores.errors import ConfigurationError
 from tests.transactions.models import Base, Line, Order
 
 only = lambda *kinds: pytest.mark.parametrize("kind", kinds)  # noqa: E731

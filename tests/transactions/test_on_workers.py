@@ -15,7 +15,8 @@ import redis
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from orchestrator import Orchestrator, StaleSignal
+from orchestrator import Orchestrator
+from orchestrator.errors import StaleSignal
 from orchestrator_stores.application import borrowed
 from tests import rig
 from tests.rig import eventually

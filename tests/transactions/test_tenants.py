@@ -8,7 +8,8 @@ import sqlalchemy as sa
 from celery import Celery
 from sqlalchemy.orm import Session
 
-from orchestrator import DefinitionError, DuplicateRun, Event, Flow, InvalidInput, Orchestrator, step
+from orchestrator import Event, Flow, Orchestrator, step
+from orchestrator.errors import DefinitionError, DuplicateRun, InvalidInput
 from orchestrator.testing import Harness
 from orchestrator_stores.columns import digest
 from orchestrator_stores.db import sqlalchemy_internals

@@ -6,8 +6,8 @@ import time
 import pytest
 from fastapi import FastAPI
 
-from orchestrator.errors import ConfigurationError
 from orchestrator.web import Loopback, console, create_app, sessions
+from orchestrator_stores.errors import ConfigurationError
 
 TOKEN = "a-token-for-these-tests"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}

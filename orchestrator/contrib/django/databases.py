@@ -13,12 +13,14 @@ import sqlalchemy as sa
 from django.db import connections, transaction
 
 from orchestrator.contrib.django import internals
-from orchestrator.errors import ConfigurationError, SchemaError, nearest
+from orchestrator.errors import nearest
 from orchestrator_stores.application import borrowed
 from orchestrator_stores.application.schema_maps import SchemaMap
 from orchestrator_stores.db import migrate
-from orchestrator_stores.db.connections import CONNECT_ARGUMENTS, Target
+from orchestrator_stores.db.connections import Target
 from orchestrator_stores.db.database import Database
+from orchestrator_stores.db.drivers import CONNECT_ARGUMENTS
+from orchestrator_stores.errors import ConfigurationError, SchemaError
 
 _DRIVERS = {
     "psycopg": "postgresql+psycopg",

@@ -17,13 +17,14 @@ from orchestrator import validation
 from orchestrator.authoring.definition import StepSpec
 from orchestrator.contrib.django import databases, internals
 from orchestrator.contrib.django.steps import DjangoStep, has_lost_connection
-from orchestrator.errors import ConfigurationError, DatabaseUnavailable, InvalidInput
+from orchestrator.errors import InvalidInput
 from orchestrator.runtime.coroutines import run_to_end
 from orchestrator.runtime.integration import Hero, Integration, Joined
 from orchestrator_stores.application import callers, schema_maps
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db.connections import Target
 from orchestrator_stores.db.database import Database
+from orchestrator_stores.errors import ConfigurationError, DatabaseUnavailable
 from orchestrator_stores.records import RunRow
 
 T = TypeVar("T")

@@ -13,10 +13,11 @@ from django.db import connections, transaction
 from django.db.backends.signals import connection_created
 
 from orchestrator.contrib.django import databases, internals
-from orchestrator.errors import DatabaseUnavailable, StepMisuse
+from orchestrator.errors import StepMisuse
 from orchestrator.runtime.engine import log
 from orchestrator_stores.application import sessions
 from orchestrator_stores.db.database import Database
+from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.records import RunRow
 
 # The engine may write after these and before the step's body, which on SQLite would wait for the step's own lock.

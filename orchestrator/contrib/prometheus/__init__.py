@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from orchestrator.errors import ConfigurationError
+from orchestrator_stores.errors import ConfigurationError
 
 try:
     from prometheus_client import CollectorRegistry, generate_latest

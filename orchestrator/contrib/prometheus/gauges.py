@@ -8,9 +8,9 @@ from datetime import timedelta
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from orchestrator.errors import OrchestratorError
 from orchestrator.runtime.engine import Engine, log
 from orchestrator_stores.enums import LIVE, Status
+from orchestrator_stores.errors import OrchestratorError
 from orchestrator_stores.reports import gauges
 from orchestrator_tasks.forks import between_forks
 

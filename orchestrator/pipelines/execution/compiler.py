@@ -123,10 +123,8 @@ class Compiled:
         if not task or run.phase in (Phase.LEAVE, Phase.COMPENSATE, Phase.PLAN_COMPENSATION):
             return None
         own = [task] if isinstance(task, HandlerTask) else []
-        for each in (
-            task.finalize
-            if (run.control.next_move or {}).get("status")
-            else (*own, *task.pre, *task.post, *task.finalize)
+        ends = isinstance(run.control.next_move, End)
+        for each in (task.finalize if ends else (*own, *task.pre, *task.post, *task.finalize)
         ):
             if self.catalog.handlers.get(each.type) is None:
                 return f"A worker does not have the handler {each.type!r}."

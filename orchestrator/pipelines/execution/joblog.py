@@ -62,9 +62,13 @@ def _how_it_ended(transition: Transition, outcomes: set[str]) -> str:
     before, run = transition.before, transition.run
     if outcomes & {"error", "timeout", "deadline", "failed"}:
         return "FAILED"
-    status = run.status if run.status.ended else Status((run.cleanup.ending or {}).get("status", Status.FINISHED))
+    status = Status.FINISHED
+    if run.status.ended:
+        status = run.status
+    elif run.cleanup.ending:
+        status = run.cleanup.ending.status
     # In the job's `finalize`, a task may well succeed while the job fails.
-    cleaned_up = before.cleanup.ending is not None and (
-        outcomes & set(COMPLETED) or not (run.related.child_group or {}).get("failed")
-    )
-    return "COMPLETED" if cleaned_up else _WORDS[status]
+    child_failed = run.related.child_group is not None and run.related.child_group.failed > 0
+    if before.cleanup.ending is not None and (outcomes & set(COMPLETED) or not child_failed):
+        return "COMPLETED"
+    return _WORDS[status]

@@ -115,8 +115,9 @@ def relay(compiled: Compiled, track: Track, run: RunRow, name: str) -> str | Non
     if name not in track.signals:
         return None
     flows = [each.flow for place in track.places.values() for each in place.tracks if name in each.signals]
+    visit = run.related.child_group.visit if run.related.child_group else 0
     with compiled.catalog.engine.database.connect() as connection:
-        found = jobs.branches(connection, run.id, (run.related.child_group or {}).get("visit", 0), flows, limit=2)
+        found = jobs.branches(connection, run.id, visit, flows, limit=2)
     if not found:
         raise StaleSignal(f"A branch of run {run.id} takes {name!r}, and none that does is under way.")
     if len(found) > 1:

@@ -124,9 +124,8 @@ class Step:
     def join(self, job: Job, ctx: StepContext) -> None:
         """On leaving a task that spawned, for whatever reason."""
         run, task, attempt = ctx._run, self._task, self._attempt(job, ctx)
-        group = run.related.child_group or {}
-        spawned = (group.get("parent"), group.get("visit")) == (run.id, run.visit)
-        if not spawned or group.get("failed") or (run.control.next_move or {}).get("to") != "next":
+        group = run.related.child_group
+        if group is None or not position.spawned_here(run) or group.failed or not isinstance(run.control.next_move, Next):
             attempt.hooks(task, "finalize")
             return
         with attempt.finalizing_failures(task):
@@ -145,14 +144,14 @@ class Step:
     def unwind(self, job: Job, ctx: StepContext) -> None:
         """After a failure or a cancel: `finalize` of the switches that the run was in, innermost first."""
         ending = ctx._run.cleanup.ending
-        if not ending or ending["status"] == Status.FINISHED:
+        if not ending or ending.status == Status.FINISHED:
             return
-        stopped = self._track.places[ending["place"][0]]
+        stopped = self._track.places[ending.place.step]
         # A cancel that comes during an attempt stops the run at that step, with the step's work done.
         done, switch = job.passed == stopped.name, stopped.within
         if done and not stopped.closes:
             switch = stopped
-        elif stopped.closes and not done and ending["status"] == Status.CANCELLED:  # one that failed has run its own
+        elif stopped.closes and not done and ending.status == Status.CANCELLED:  # one that failed has run its own
             switch = stopped.closes
         self._finalize_outwards(job, ctx, switch)
 
@@ -215,7 +214,7 @@ class Step:
 
     def _has_outputs(self, ctx: StepContext) -> bool:
         ending = ctx._run.cleanup.ending
-        return bool(self._compiled.pipeline.outputs) and (not ending or ending["status"] == Status.FINISHED)
+        return bool(self._compiled.pipeline.outputs) and (not ending or ending.status == Status.FINISHED)
 
     def _hand_on(self, job: Job, ctx: StepContext, result: Any) -> None:
         if result is not _NOTHING and result is not None:

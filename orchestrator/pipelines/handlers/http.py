@@ -14,13 +14,13 @@ from urllib.parse import unquote
 import httpx
 from pydantic import BeforeValidator
 
-from orchestrator.errors import ConfigurationError
 from orchestrator.pipelines import effects
 from orchestrator.pipelines.errors import TaskFailed, TaskRefused
 from orchestrator.pipelines.handlers import replies
 from orchestrator.pipelines.handlers.base import Evaluation
 from orchestrator.pipelines.handlers.replies import address
 from orchestrator.pipelines.values import shown
+from orchestrator_stores.errors import ConfigurationError
 
 _MAX_REDIRECTS = 10
 _NOT_IDEMPOTENT = ("POST", "PATCH")

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from os import PathLike
 from typing import Any, TypeVar
 
-from orchestrator.errors import ConfigurationError, DefinitionError, nearest
+from orchestrator.errors import DefinitionError, nearest
 from orchestrator.pipelines.errors import TaskRefused, UnknownHandler
 from orchestrator.pipelines.handlers.base import Handler
 from orchestrator.pipelines.handlers.builtin import BUILT_IN
@@ -16,6 +16,7 @@ from orchestrator.pipelines.handlers.shell import Shell
 from orchestrator.pipelines.language.model import ENGINE_TASKS
 from orchestrator.pipelines.secrets import Lookup, from_environment
 from orchestrator.pipelines.values import shown
+from orchestrator_stores.errors import ConfigurationError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -95,7 +95,8 @@ def _pausing(run: RunRow) -> Iterator[str]:
 
 def _resuming(run: RunRow, definition: Definition | None) -> Iterator[str]:
     if _repeats_an_effect(run, definition):
-        yield f"{title_of(definition, run.step)} runs again, and must not run twice. If its effect happened, skip it instead."
+        title = title_of(definition, run.step)
+        yield f"{title} runs again, and must not run twice. If its effect happened, skip it instead."
     elif is_paused_on_purpose(run):
         yield "It was paused on purpose, and not by an error."
     if children := position.live_children(run):
@@ -112,7 +113,7 @@ def _skipping(run: RunRow, definition: Definition | None) -> Iterator[str]:
     elif run.phase is Phase.REMIND:
         yield "Only the reminder is skipped, and the wait goes on."
     elif run.phase not in _HOOK_NAMES and spec:
-        if position.has_mail(run):
+        if position.has_unread(run):
             yield "A signal has come for this step, and the step will not read it."
         if spec.next:
             yield f"The next step is {title_of(definition, spec.next)}."
@@ -189,7 +190,7 @@ def restarted_instead(engine: Engine, run: RunRow) -> RunRow | None:
             parent = next(iter(browsing.read_runs(connection, [run.parent_id])), None)
         if parent is None or parent.status is Status.FINISHED:
             break
-        stopped_at = parent.cleanup.ending["place"][1] if parent.cleanup.ending else parent.visit
+        stopped_at = parent.cleanup.ending.place.visit if parent.cleanup.ending else parent.visit
         if stopped_at != run.parent_visit:
             break
         ancestor = run = parent

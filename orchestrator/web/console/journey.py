@@ -47,7 +47,7 @@ def _moves(
     forward = [stride for stride in strides if stride.hook != "compensate"]
     last = max(forward, key=lambda stride: stride.last_id, default=None)
     # What comes before the finalizer in the history may be a compensation, or a step that had not begun.
-    ended_at = _name(definition, run.cleanup.ending["place"][0]) if run.cleanup.ending else here
+    ended_at = _name(definition, run.cleanup.ending.place.step) if run.cleanup.ending else here
     yield START, forward[0].step if forward else ended_at
     for stride in forward:
         if stride.source:

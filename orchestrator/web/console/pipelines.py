@@ -13,9 +13,9 @@ from starlette.responses import Response
 from orchestrator.display import dump
 from orchestrator.errors import InvalidInput, InvalidTransition, UnknownFlow
 from orchestrator.pipelines import PipelineChanged, naming
-from orchestrator.pipelines.catalog import SavedPipeline
 from orchestrator.pipelines.errors import InvalidPipeline
 from orchestrator.pipelines.language.model import ENGINE_TASKS, CeleryTask, Input
+from orchestrator.pipelines.saved import SavedPipeline
 from orchestrator.validation import one_of
 from orchestrator.web.console import listing, overview
 from orchestrator.web.console.call import Call, whole_number
@@ -211,7 +211,7 @@ def _conflict(call: Call, current: SavedPipeline) -> Response:
         if name in form and form[name].strip() != theirs[name]
     ]
     problem = (
-        f"The pipeline was changed while you were editing. It is at version {current.version}, and is "
+        f"The pipeline changed while you were editing. It is at version {current.version}, and is "
         f"{'active' if current.active else 'turned off'}. Take over what you want to keep, and save again."
     )
     conflict = Conflict(list(lines)[2:], settings)  # the first two lines would name the files

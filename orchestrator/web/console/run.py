@@ -15,7 +15,7 @@ from orchestrator.client.views import current_entry, history_entry
 from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
 from orchestrator.pipelines import naming
-from orchestrator.pipelines.catalog import SavedPipeline
+from orchestrator.pipelines.saved import SavedPipeline
 from orchestrator.validation import one_of
 from orchestrator.web.console import action_forms, children, consequences, forms, journey, timeline, wording
 from orchestrator.web.console.call import Call, whole_number

@@ -13,8 +13,10 @@ from store.celery import flows
 from store.flows import Checkout
 from store.models import Line, Order, RushOrder, Seat
 
-from orchestrator import ConfigurationError, DuplicateRun, Event, Flow, InvalidInput, Orchestrator, RunNotFound, step
+from orchestrator import Event, Flow, Orchestrator, step
+from orchestrator.errors import DuplicateRun, InvalidInput, RunNotFound
 from orchestrator.testing import Harness
+from orchestrator_stores.errors import ConfigurationError
 
 only = lambda *modes: pytest.mark.parametrize("mode", modes)  # noqa: E731
 
