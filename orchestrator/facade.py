@@ -32,8 +32,10 @@ from orchestrator.maintenance.scheduling import add_schedule
 from orchestrator.maintenance.threads import MaintenanceThreads
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.integration import Integration
+from orchestrator.runtime.live import Live
 from orchestrator.runtime.observers import Listening, RunEvent
-from orchestrator.runtime.transactions import step_of
+from orchestrator.runtime.sqlalchemy_integration import SqlAlchemyIntegration
+from orchestrator.runtime.transactions import implied_session
 from orchestrator.settings import read_settings
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.worker.children import TASK_FLOW, task_flow
@@ -82,7 +84,7 @@ class Orchestrator:
         read_settings(settings)
         integration = _integration(app, database, django)
         self.app = app or embedded.memory_app()
-        self.engine = engine = Engine(self.app, integration, settings, None if app else embedded.private_queue())
+        self.engine = engine = Engine(self.app, integration, settings, None if app else embedded.private_queue(), Live)
         engine.registry.built_in[TASK_FLOW] = task_flow(engine)
         engine.registry.sources.append(self._find_pipeline)
         engine.schedule_sources.append(self._pipeline_schedules)
@@ -271,10 +273,10 @@ class Orchestrator:
 
     async def _call_async(self, call: Callable[..., T], options: dict[str, Any]) -> T:
         session = options.pop("session", None)
-        integration, hero = self.engine.integration, options.get("hero")
-        if session is None and integration.session_of(hero) is None and (ctx := step_of(self.engine)):
-            session = integration.session_in_step(ctx)
-        return await integration.call_async(lambda sync: call(session=sync, **options), session, hero)
+        hero = options.get("hero")
+        if session is None and self.engine.integration.session_of(hero) is None:
+            session = implied_session(self.engine, None)
+        return await self.engine.integration.call_async(lambda sync: call(session=sync, **options), session, hero)
 
     # Reading.
 
@@ -411,4 +413,4 @@ def _integration(app: Celery | None, database: Target | None, django: str | None
             "An Orchestrator with a Celery application needs a database that all of its workers share. Pass its URL, "
             "or first set orchestrator_database in Celery's configuration or ORCHESTRATOR_DATABASE."
         )
-    return Integration(database)
+    return SqlAlchemyIntegration(database)

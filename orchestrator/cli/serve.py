@@ -80,7 +80,7 @@ def _serve(
     # uvicorn raises the signal again once it has stopped, which must leave the worker time to end its steps.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), listener, worker:
-        if not flows.engine.reachable:
+        if not flows.engine.environment.reaches_workers:
             remark("This application has no broker, so no worker can hear of its runs. `orchestrator dev` has one.")
         name = f"[{host}]" if ":" in host else host
         remark(f"Serving on http://{name}:{listener.getsockname()[1]} with {flows.engine.database}")

@@ -20,9 +20,9 @@ from orchestrator.machine.decide import decide
 from orchestrator.machine.inbox import action_message
 from orchestrator.machine.inputs import Cancel, Pause, Resume, Skip
 from orchestrator.runtime import delivery
-from orchestrator.runtime.current import outside_steps
+from orchestrator.runtime.current import outside_steps, step_of
 from orchestrator.runtime.engine import Engine
-from orchestrator.runtime.transactions import step_of, viewing, writing
+from orchestrator.runtime.transactions import viewing, writing
 from orchestrator.snapshots import Run
 from orchestrator.validation import one_of
 from orchestrator_stores.enums import LIVE, Status
@@ -179,9 +179,9 @@ def _apply(engine: Engine, action: Action, target: RunTarget, session: Any) -> R
     run_id = run_id_of(target.run_id)
     if isinstance(action, Restart):
         return starting.restart(engine, run_id, action.step, action.by, check=target.check, session=session)
-    ctx = step_of(engine)
+    step = step_of(engine)
     # A step's action on its own run waits for the attempt's end as it is, and the step can see it in `ctx.cancelled`.
-    own = ctx is not None and ctx.run_id == run_id and not ctx._transaction.used
+    own = step is not None and step.run.id == run_id and not step.transaction.used
     with outside_steps() if own else nullcontext(), writing(engine, session) as unit:
         now = engine.database.now()
         # A caller's transaction locks no run that others can see, so it leaves the action in the run's inbox.

@@ -156,15 +156,11 @@ def result(engine: Engine, run_id: Any, timeout: Duration | None) -> Any:
         raise RunNotFound(f"Run {run_id_of(run_id)} cannot begin until its start is committed. Wait for it after that.")
     run = load(engine, run_id, state=False)
     while not run.status.ended and run.status is not Status.PAUSED:
-        if engine.simulated:
-            raise TimeoutError(
-                f"Run {run.id} is {run.status}, and only the harness moves it. Call drain or speedrun first."
-            )
         left = 1.0 if give_up is None else give_up - time.monotonic()
         if left <= 0:
             late = snapshots(engine, [load(engine, run_id)])[0].masked()
             raise TimeoutError(f"Run {run.id} is still {run.status} at {run.step}. {late.reason or ''}".strip())
-        time.sleep(min(0.005 + (time.monotonic() - began) / 20, 0.25, left))
+        engine.environment.wait_for_run(run, time.monotonic() - began, left)
         with contextlib.suppress(DatabaseUnavailable):
             run = load(engine, run_id, state=False)
     final = snapshots(engine, [load(engine, run_id)])[0]

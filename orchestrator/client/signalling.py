@@ -16,8 +16,9 @@ from orchestrator.client.reading import not_found, run_id_of
 from orchestrator.errors import InvalidInput, StaleSignal, UnknownSignal, nearest
 from orchestrator.machine import position
 from orchestrator.runtime import delivery
+from orchestrator.runtime.current import step_of
 from orchestrator.runtime.engine import Engine, log
-from orchestrator.runtime.transactions import Writing, schema_map_of, step_of, writing
+from orchestrator.runtime.transactions import Writing, schema_map_of, writing
 from orchestrator.validation import whole
 from orchestrator_stores.columns import digest
 from orchestrator_stores.enums import InboxKind
@@ -121,7 +122,7 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
 
 def _payload_info(engine: Engine, payload: Any, text: str) -> str | None:
     step = step_of(engine)
-    return payloads.info(payload, text, step._secrets if step else None)
+    return payloads.info(payload, text, step.secrets if step else None)
 
 
 def _already_answered(run: RunRow) -> StaleSignal:

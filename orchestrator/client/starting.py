@@ -18,10 +18,11 @@ from orchestrator.client.reading import as_left, not_found
 from orchestrator.client.views import snapshot
 from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, nearest
 from orchestrator.machine.payloads import replacement
-from orchestrator.runtime import delivery, restarts
+from orchestrator.runtime import delivery, publishing, restarts
+from orchestrator.runtime.current import step_of
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.new_runs import new_run
-from orchestrator.runtime.transactions import Writing, schema_map_of, step_of, viewing, writing
+from orchestrator.runtime.transactions import Writing, schema_map_of, viewing, writing
 from orchestrator.validation import one_of, whole
 from orchestrator_stores.application import schema_maps
 from orchestrator_stores.columns import digest
@@ -66,7 +67,7 @@ def _placed(engine: Engine, seed: NewRun, where: Placement) -> tuple[NewRun, str
     seed = replace(seed, queue=queue, priority=where.priority, delay=where.delay)
     if where.context is None:
         step = step_of(engine)
-        return seed, step._run.context if step else None
+        return seed, step.run.context if step else None
     if not isinstance(where.context, Mapping):
         raise InvalidInput(f"context must be a dict, not {type(where.context).__name__}.")
     return seed, engine.bounds.encode(dict(where.context), "The context")
@@ -190,7 +191,7 @@ def _new_run(engine: Engine, seed: NewRun, now: datetime, **fields: Any) -> RunR
 def _keep_hidden(engine: Engine, runs: Sequence[RunRow]) -> None:
     """What is redacted in a step's run is redacted in the runs that the step starts."""
     if step := step_of(engine):
-        step._secrets.pass_on(runs)
+        step.secrets.pass_on(runs)
 
 
 def _announce_later(engine: Engine, unit: Writing, runs: Sequence[RunRow]) -> None:
@@ -200,7 +201,7 @@ def _announce_later(engine: Engine, unit: Writing, runs: Sequence[RunRow]) -> No
             with engine.database.connect() as connection:
                 if checkpoints.read(connection, runs[0].id) is None:
                     return
-        engine.announce_start(runs)
+        publishing.announce_start(engine, runs)
 
     if runs:
         unit.started.update(run.id for run in runs)

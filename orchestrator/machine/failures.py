@@ -133,8 +133,8 @@ def rolled_back(builder: TransitionBuilder, report: inputs.RolledBack) -> None:
         run.error_type = report.error.type
         builder.pause_after_attempt(
             f"{run.step} lost its transaction, and has now been interrupted {attempts.crashes} times in a row: "
-            f"{cause}. If it waits for something slow with its transaction open, do that first, or raise the database's "
-            "idle_in_transaction_session_timeout or wait_timeout. Then resume, skip or cancel the run."
+            f"{cause}. If it waits for something slow with its transaction open, do that first, or raise the "
+            "database's idle_in_transaction_session_timeout or wait_timeout. Then resume, skip or cancel the run."
         )
     else:
         builder.again(0, f"{run.step} runs again, because it lost its transaction: {cause}.")

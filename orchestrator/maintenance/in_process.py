@@ -7,38 +7,40 @@ from contextlib import contextmanager
 
 from orchestrator.errors import InvalidInput
 from orchestrator.maintenance import recovery, repair
+from orchestrator.runtime import publishing
 from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.live import Live
 from orchestrator.validation import whole
-from orchestrator_stores.errors import ConfigurationError
 from orchestrator_tasks.embedded import run_worker
 from orchestrator_tasks.messages import Probe
+
+
+class _WithWorker(Live):
+    def is_eager(self) -> bool:
+        return False
 
 
 @contextmanager
 def in_process_worker(engine: Engine, concurrency: int) -> Iterator[None]:
     whole(concurrency, 1, "concurrency", InvalidInput)
-    if engine.has_worker or engine.simulated:
-        raise ConfigurationError("This Orchestrator already has a worker or a harness in this process.")
-    engine.database.check_schema()
+    environment = _WithWorker(engine)
+    environment.sender, reached_workers = engine.environment.sender, environment.reaches_workers
     queues = [engine.private_queue] if engine.private_queue else _queues(engine)
-    reachable = engine.reachable
 
     def wake() -> None:
-        engine.sender.send([Probe(queues[0], None, engine.database.estimate().isoformat())])
+        environment.sender.send([Probe(queues[0], None, engine.database.estimate().isoformat())])
 
-    engine.has_worker = True
-    try:
+    with engine.use(environment):
+        engine.database.check_schema()
         with run_worker(engine.app, queues, concurrency, wake):
-            engine.reachable = True
+            environment.reaches_workers = True
             if engine.private_queue:  # whatever was in the last process's memory is gone
                 for batch in repair.awaiting_messages(engine):
-                    engine.send(recovery.reserve(engine, batch), in_worker=True)
+                    publishing.send(engine, recovery.reserve(engine, batch), in_worker=True)
             try:
                 yield
             finally:
-                engine.reachable = reachable
-    finally:
-        engine.has_worker = False
+                environment.reaches_workers = reached_workers
 
 
 def _queues(engine: Engine) -> list[str]:

@@ -12,8 +12,7 @@ from orchestrator.errors import InvalidTransition
 from orchestrator.machine import position
 from orchestrator.machine.inputs import Lost, Resume
 from orchestrator.machine.missing_code import missing_code
-from orchestrator.machine.routing import resend_time
-from orchestrator.runtime import delivery, logs
+from orchestrator.runtime import delivery, logs, publishing
 from orchestrator.runtime.engine import Engine, log
 from orchestrator_stores import workers
 from orchestrator_stores.application import sessions
@@ -27,11 +26,10 @@ BATCH = 500
 
 def reserve(engine: Engine, runs: Sequence[RunRow]) -> list[RunRow]:
     """Those of the runs that this process should now send. Sending again never changes the fence."""
-    now = engine.database.now()
-    won = due.mark_sent(engine.database, runs, lambda run: resend_time(run, now, engine.settings))
+    won = publishing.reserve(engine, runs)
     for run in won:
         if run.sends:
-            engine.tell("resent", run)
+            engine.observers.resent(run)
     return won
 
 
@@ -41,7 +39,7 @@ def send_timers(engine: Engine) -> int:
     with engine.database.connect() as connection:
         found = due.timers(connection, until, BATCH)
     reserved = reserve(engine, found)
-    engine.send(reserved, in_worker=True)
+    publishing.send(engine, reserved, in_worker=True)
     return len(reserved)
 
 

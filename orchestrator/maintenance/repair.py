@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
@@ -14,7 +13,8 @@ from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
 from orchestrator.maintenance import recovery
 from orchestrator.runtime import delivery, stalls
-from orchestrator.runtime.engine import Engine, message_for
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.publishing import message_for
 from orchestrator.validation import whole
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.messages import events, inbox
@@ -119,11 +119,11 @@ def _resend(engine: Engine, report: _Repair) -> None:
     live = stalls.live_workers(engine)
     for batch in awaiting_messages(engine):
         for run in batch:
-            if not engine.simulated and (why := stalls.unserved(engine, run.queue, live)):
+            if why := engine.environment.missing_worker(run.queue, live):
                 report.unfixable.add(run, "none", why)
             elif run.attempts.code_missing_since:
                 report.unfixable.add(run, "none", run.reason or "")
-        if not engine.reachable:  # another process's embedded worker: its sweeper reads the database
+        if not engine.environment.reaches_workers:  # another process's embedded worker: its sweeper reads the database
             continue
         if not report.dry_run:
             # Only timers are marked as sent. Marking the others would make the sweepers wait longer for them.
@@ -131,7 +131,7 @@ def _resend(engine: Engine, report: _Repair) -> None:
         for run in batch:
             now = engine.database.now()
             # One at a time, since the broker may refuse one run's queue and take the rest.
-            if report.dry_run or engine.sender.send([message_for(run, now)]):
+            if report.dry_run or engine.environment.sender.send([message_for(run, now)]):
                 late = (now - (run.due_at or now)).total_seconds()
                 when = f"It has been due for {late:.0f} s" if late >= 0 else f"It is due in {-late:.0f} s"
                 why = "and its message may be lost" if run.sends else "and no message had been sent"
@@ -163,9 +163,9 @@ def _deliver(engine: Engine, report: _Repair) -> None:
 
 def _recover(engine: Engine, report: _Repair) -> None:
     attempts = recovery.attempts(engine)
-    if not engine.simulated and any(lost for _, lost in attempts):
+    if any(lost for _, lost in attempts):
         # The database may only just be back, and then a healthy worker is about to renew its lease.
-        time.sleep(2 * engine.settings.heartbeat + 1)
+        engine.environment.wait_for_leases()
         attempts = recovery.attempts(engine)
     live = stalls.live_workers(engine)
     for run, lost in attempts:
@@ -181,6 +181,6 @@ def _recover(engine: Engine, report: _Repair) -> None:
                 left = f"Its attempt is lost, and recovering it raised {type(error).__name__}. Cancel it with force."
             else:
                 report.repaired.add(run, "recover", f"Its attempt is lost: {lost.why}.")
-                left = None if engine.simulated else stalls.unserved(engine, run.queue, live)
+                left = engine.environment.missing_worker(run.queue, live)
         if left:
             report.unfixable.add(run, "none", left)

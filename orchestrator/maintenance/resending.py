@@ -8,8 +8,9 @@ from datetime import datetime
 
 from orchestrator.maintenance import recovery
 from orchestrator.maintenance.lease import Lease
-from orchestrator.runtime import stalls
-from orchestrator.runtime.engine import Engine, log, message_for
+from orchestrator.runtime import publishing, stalls
+from orchestrator.runtime.engine import Engine, log
+from orchestrator.runtime.publishing import message_for
 from orchestrator_stores.runs import due
 from orchestrator_tasks.messages import Probe
 from orchestrator_tasks.worker import Worker
@@ -74,7 +75,7 @@ class Resender:
                 for queue in (due.overdue_queues(connection, now) if queues is None else queues)
                 for priority in due.overdue_priorities(connection, queue, now)
             ]
-        self._engine.sender.send(probes)
+        self._engine.environment.sender.send(probes)
 
     def _resend_behind(self, probe: Probe) -> None:
         engine, sent_at = self._engine, datetime.fromisoformat(probe.sent_at)
@@ -83,6 +84,6 @@ class Resender:
             found = due.overdue(connection, probe.queue, sent_at, recovery.BATCH + len(held), probe.priority)
         if lost := recovery.reserve(engine, [run for run in found if run.id not in held]):
             log.warning("Sending %d runs of queue %r again: their messages were lost", len(lost), probe.queue)
-            engine.send(lost, in_worker=True)
+            publishing.send(engine, lost, in_worker=True)
         if len(found) == recovery.BATCH + len(held):
             self._probes.appendleft((time.monotonic() + 0.001, probe))

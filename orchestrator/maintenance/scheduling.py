@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import inspect
-import threading
 from collections.abc import Iterator
 from concurrent import futures
 from dataclasses import replace
@@ -21,9 +20,11 @@ from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.timetables import Cron, Once, Schedule, Timetable
 from orchestrator.client.starting import seed_for
 from orchestrator.errors import DefinitionError
+from orchestrator.runtime import publishing
 from orchestrator.runtime.engine import Engine, log
 from orchestrator.runtime.faults import error_info
 from orchestrator.runtime.new_runs import new_run
+from orchestrator.runtime.outages import log_unexpected
 from orchestrator.validation import one_of
 from orchestrator_stores import schedules
 from orchestrator_stores.errors import DatabaseUnavailable
@@ -33,7 +34,7 @@ from orchestrator_stores.schedules import ScheduleRow
 
 _MISSED_AFTER = timedelta(seconds=10)
 _RETRY_AFTER = timedelta(seconds=30)
-_ASK_EVERY = timedelta(seconds=5)
+_ASK_EVERY = 5.0
 _AT_ONCE = 100
 _CALL_PATIENCE = 0.5
 
@@ -75,13 +76,8 @@ class _Call:
     def __init__(self, engine: Engine, schedule: Schedule, seen: datetime, due: datetime, began: datetime) -> None:
         self.seen, self.due, self.began = seen, due, began
         self.seed: futures.Future[NewRun] = futures.Future()
-        if engine.simulated:
-            self._run(engine, schedule)
-        else:
-            threading.Thread(
-                target=self._run, args=(engine, schedule), name="orchestrator-schedule", daemon=True
-            ).start()
-            futures.wait([self.seed], _CALL_PATIENCE)
+        engine.environment.submit(lambda: self._run(engine, schedule))
+        futures.wait([self.seed], _CALL_PATIENCE)
 
     def _run(self, engine: Engine, schedule: Schedule) -> None:
         try:
@@ -120,17 +116,17 @@ class Scheduler:
         except DatabaseUnavailable:
             raise
         except Exception as error:
-            self._engine.log_unexpected(doing, error)
+            log_unexpected(self._engine, doing, error)
 
     def _refresh_stored(self) -> None:
         """Asking costs a query, so an idle worker does it seldom; but none fires on the strength of an old answer."""
         engine, now = self._engine, self._engine.database.now()
         times = [self._stored_until or now, *(self._next.get(schedule.key) for schedule in self._stored)]
-        if engine.simulated or any(at and at <= now for at in times):
+        if any(at and at <= now for at in times):
             with self._isolated("read stored schedules"):
                 self._stored = []
                 self._stored = _stored_schedules(engine)
-            self._stored_until = now + _ASK_EVERY
+            self._stored_until = now + timedelta(seconds=engine.environment.throttle(_ASK_EVERY))
 
     def _serve(self, schedule: Schedule) -> None:
         if schedule.key not in self._next:
@@ -185,7 +181,7 @@ class Scheduler:
             schedules.save(connection, row)
         self._next[key] = times.after(call.due) if run else now + _RETRY_AFTER
         if run:
-            engine.announce_start([run], in_worker=True)
+            publishing.announce_start(engine, [run], in_worker=True)
         return run is not None
 
     def _make(self, schedule: Schedule, call: _Call, now: datetime) -> tuple[RunRow | None, str | None]:

@@ -15,6 +15,7 @@ from orchestrator.maintenance.resending import Resender
 from orchestrator.maintenance.scheduling import Scheduler
 from orchestrator.runtime import delivery, stalls
 from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.outages import log_unexpected
 from orchestrator_stores import limits, workers
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.messages import events
@@ -76,7 +77,7 @@ class Sweeper:
             if isinstance(error, DatabaseUnavailable):
                 # An outage ends the sweep. A statement that always times out must not keep the rest from running.
                 self._engine.database.ping()
-            self._engine.log_unexpected(doing, error)
+            log_unexpected(self._engine, doing, error)
 
     def _every(self, what: str, interval: float) -> bool:
         now = time.monotonic()

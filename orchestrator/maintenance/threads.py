@@ -9,6 +9,7 @@ from collections.abc import Callable
 from orchestrator.maintenance.lease import Lease
 from orchestrator.maintenance.sweeper import Sweeper
 from orchestrator.runtime.engine import Engine, log
+from orchestrator.runtime.outages import log_unexpected
 from orchestrator_stores.errors import ConfigurationError, DatabaseUnavailable, OrchestratorError, SchemaError
 from orchestrator_tasks import billiard_internals, celery_internals
 from orchestrator_tasks.forks import between_forks
@@ -84,6 +85,6 @@ class MaintenanceThreads:
             except (Exception, SystemExit) as error:
                 pause = min(interval, 1.0)
                 if not isinstance(error, OrchestratorError):
-                    self._engine.log_unexpected(f"run the {name}", error)
+                    log_unexpected(self._engine, f"run the {name}", error)
                 elif complaint is None:
                     log.error("The %s is waiting. %s", name, complaint := error)

@@ -12,8 +12,10 @@ from orchestrator.machine.decide import decide
 from orchestrator.machine.inbox import answers_for_pruned_run
 from orchestrator.machine.inputs import Delivered, Input
 from orchestrator.machine.payloads import TicketRelease
+from orchestrator.runtime import publishing
 from orchestrator.runtime.current import outside_steps
 from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.outages import log_unexpected
 from orchestrator_stores import limits
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages import events, inbox, keyed_events
@@ -36,7 +38,7 @@ def move(engine: Engine, connection: sa.Connection, run: RunRow, happened: Input
 def dispatch(engine: Engine, transition: Transition, *, in_worker: bool = False) -> None:
     """All that follows a transition's commit."""
     with outside_steps():
-        engine.announce(transition, in_worker=in_worker)
+        publishing.announce(engine, transition, in_worker=in_worker)
     if transition.messages:
         deliver(engine, (message.run_id for message in transition.messages), in_worker=in_worker)
     if position.is_rerunning(transition.before):
@@ -54,7 +56,7 @@ def deliver(engine: Engine, run_ids: Iterable[str], *, in_worker: bool = False, 
         try:
             line |= dict.fromkeys(_deliver_to(engine, run_id, in_worker, wait))
         except Exception as error:
-            engine.log_unexpected(f"deliver to run {run_id}", error)
+            log_unexpected(engine, f"deliver to run {run_id}", error)
             if not _postpone(engine, run_id):
                 return
 
@@ -131,7 +133,7 @@ def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool, *, at_
     more += [run_id] if len(messages) == inbox.BATCH else []
     if transition:
         with outside_steps():
-            engine.announce(transition, in_worker=in_worker)
+            publishing.announce(engine, transition, in_worker=in_worker)
         more += [message.run_id for message in transition.messages]
     if vacating := [message for message in messages if message.kind is InboxKind.RELEASE_TICKET]:
         for follow_up in vacating:
@@ -159,7 +161,7 @@ def broadcast(engine: Engine, event_id: int, *, in_worker: bool = False) -> None
     try:
         reached = events.route(engine.database, event_id)
     except Exception as error:
-        engine.log_unexpected(f"route event {event_id}", error)
+        log_unexpected(engine, f"route event {event_id}", error)
     else:
         deliver(engine, reached, in_worker=in_worker)
 

@@ -8,8 +8,10 @@ from typing import Any
 from orchestrator import validation
 from orchestrator.authoring.definition import Definition, NewRun
 from orchestrator.durations import moment
+from orchestrator.errors import InvalidInput
 from orchestrator.machine.decide import first
 from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.publishing import message_for
 from orchestrator_stores.engine_state import KeyOrigin, Overrides, StartOptions
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
@@ -36,14 +38,22 @@ def new_run(
     fields = {**defaults, "options": options, **fields}
     run = RunRow(run_id, definition.name, queue="", created_at=now, updated_at=now, state=new.state, **fields)
     run.due_at = now if new.delay is None else moment(new.delay, now, "delay")
-    engine.tell("starting", run)
+    engine.observers.starting(run)
     placed = first(run, now, engine.rules, definition)
     if arrival := arrival_of(placed, definition, now):
         placed = first(run, now, engine.rules, definition, arrival)
     if "headers" not in fields:  # a child or a restart inherits them
-        placed.headers = engine.starting_headers(placed)
+        placed.headers = _starting_headers(engine, placed)
     placed.headers = headers.merged(placed.headers, headers.decode(new.headers))
     return placed
+
+
+def _starting_headers(engine: Engine, run: RunRow) -> str | None:
+    """The Celery headers that the application gives to a task that is sent from here, as JSON."""
+    try:
+        return headers.capture(engine.app, message_for(run, run.created_at))
+    except TypeError as error:
+        raise InvalidInput(f"A run keeps its Celery headers, so each must be a JSON value: {error}.") from error
 
 
 def arrival_of(run: RunRow, definition: Definition, now: datetime) -> datetime | None:

@@ -47,6 +47,43 @@ class Observer:
         """The engine itself met an error that it has no rule for."""
 
 
+class Observers(list[Observer]):
+    """Tells each observer, and logs the error of one that fails."""
+
+    def starting(self, run: RunRow) -> None:
+        self._tell(lambda observer: observer.starting(run))
+
+    def started(self, run: RunRow) -> None:
+        self._tell(lambda observer: observer.started(run))
+
+    def attempt(self, run: RunRow) -> AbstractContextManager[Any]:
+        with contextlib.ExitStack() as stack:
+            self._tell(lambda observer: stack.enter_context(observer.attempt(run)))
+            return stack.pop_all()
+
+    def checkpointing(self, transition: Transition) -> None:
+        self._tell(lambda observer: observer.checkpointing(transition))
+
+    def committed(self, transition: Transition) -> None:
+        self._tell(lambda observer: observer.committed(transition))
+
+    def resent(self, run: RunRow) -> None:
+        self._tell(lambda observer: observer.resent(run))
+
+    def publish_failed(self, count: int) -> None:
+        self._tell(lambda observer: observer.publish_failed(count))
+
+    def unclassified(self, error: BaseException) -> None:
+        self._tell(lambda observer: observer.unclassified(error))
+
+    def _tell(self, call: Callable[[Observer], object]) -> None:
+        for observer in self:
+            try:
+                call(observer)
+            except Exception:
+                log.exception("An observer failed")
+
+
 def step_name(run: RunRow) -> str:
     """The step as telemetry names it. A Celery task that runs as a child goes by the task's name."""
     return str(run.options.overrides.label or run.step)

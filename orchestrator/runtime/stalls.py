@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from orchestrator.machine import position
-from orchestrator.runtime.engine import EAGER_ADVICE, Engine
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.publishing import EAGER_ADVICE
 from orchestrator_stores import workers
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
@@ -67,16 +68,17 @@ def explain_on_reading(engine: Engine, runs: Sequence[RunRow]) -> None:
     """With no worker at all there is no sweeper to write the reason, so a reader works it out."""
     now, patience = engine.database.estimate(), timedelta(seconds=engine.settings.resend_after)
     overdue = [run for run in runs if (at := run.resend_at or (run.send_at and run.send_at + patience)) and at <= now]
-    if engine.is_eager:  # its caller expects the run to have ended by now
+    if engine.environment.is_eager():  # its caller expects the run to have ended by now
         overdue = [run for run in runs if run.resend_at or run.send_at]
     abandoned = [run for run in runs if run.status is Status.RUNNING and _lease_old(engine, run, now)]
     live = live_workers(engine) if overdue or abandoned else []
-    for run in [] if live or engine.simulated else abandoned:
-        run.reason = f"Its worker {run.worker} is gone. {_no_consumer(engine, run.queue)}"
+    for run in abandoned:
+        if not live and (why := engine.environment.missing_worker(run.queue, live)):
+            run.reason = f"Its worker {run.worker} is gone. {why}"
     for run in filter(position.is_rerunning, runs):  # the sweeper leaves their rows alone
         run.reason = run.reason or long_step(engine, run, now)
     for run in overdue:
-        if engine.is_eager and not live:
+        if engine.environment.is_eager() and not live:
             run.reason = f"No worker is running. {EAGER_ADVICE}"
         else:
             run.reason = unserved(engine, run.queue, live) or run.reason

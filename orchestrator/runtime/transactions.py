@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from orchestrator.runtime.current import current, outside_steps
+from orchestrator.runtime.current import outside_steps, step_of
 from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.outages import log_unexpected, retry_during_outage
 from orchestrator_stores.application.callers import off_the_loop
 from orchestrator_stores.records import NO_MAP
 from orchestrator_stores.runs import checkpoints
@@ -61,13 +62,16 @@ class Writing:
                 try:
                     action()
                 except Exception as error:
-                    self._engine.log_unexpected("dispatch after a commit", error)
+                    log_unexpected(self._engine, "dispatch after a commit", error)
 
 
-def step_of(engine: Engine) -> Any:
-    """The step that is calling, if any. A task that a step left behind inherits its context, but is not the step."""
-    ctx = current.get()
-    return ctx if ctx is not None and ctx._engine is engine and not ctx._transaction.over else None
+def implied_session(engine: Engine, hero: Any) -> Any:
+    """The session that a call without `session=` joins: its hero's, or else that of the step that is calling."""
+    session = None if hero is None else engine.integration.session_of(hero)
+    step = step_of(engine)
+    if session is None and step is not None:
+        return retry_during_outage(lambda: engine.integration.session_in_step(step.transaction))
+    return session
 
 
 def schema_map_of(engine: Engine, session: Any, hero: Any = None) -> str | None:
@@ -75,7 +79,7 @@ def schema_map_of(engine: Engine, session: Any, hero: Any = None) -> str | None:
     if found := engine.integration.schema_map(session, hero):
         return found
     step = step_of(engine)
-    return step._run.schema_map if step else NO_MAP
+    return step.run.schema_map if step else NO_MAP
 
 
 def started_here(engine: Engine, run_id: str) -> bool:
@@ -88,8 +92,8 @@ def started_here(engine: Engine, run_id: str) -> bool:
 @contextmanager
 def viewing(engine: Engine, session: Any) -> Iterator[Writing]:
     """Where a read is made: in the caller's transaction if that is given or may hold writes, else apart from any."""
-    ctx = step_of(engine)
-    if session is not None or engine.integration.pending(engine.database) or (ctx and ctx._transaction.used):
+    step = step_of(engine)
+    if session is not None or engine.integration.pending(engine.database) or (step and step.transaction.used):
         with writing(engine, session, one_statement=True) as unit:
             yield unit
     else:
@@ -100,10 +104,8 @@ def viewing(engine: Engine, session: Any) -> Iterator[Writing]:
 @contextmanager
 def writing(engine: Engine, session: Any, hero: Any = None, *, one_statement: bool = False) -> Iterator[Writing]:
     database = engine.database
-    if session is None and hero is not None:
-        session = engine.integration.session_of(hero)
-    if session is None and (ctx := step_of(engine)):
-        session = engine.integration.session_in_step(ctx)
+    if session is None:
+        session = implied_session(engine, hero)
     with engine.integration.join(database, session, hero) as joined:
         if joined:
             off_the_loop(database.now)

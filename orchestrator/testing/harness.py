@@ -8,7 +8,7 @@ import itertools
 import tempfile
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, Self
+from typing import Self
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import InvalidInput
@@ -16,9 +16,10 @@ from orchestrator.facade import Orchestrator
 from orchestrator.maintenance import deployed_events, recovery
 from orchestrator.maintenance.scheduling import Scheduler
 from orchestrator.maintenance.sweeper import delete_expired
-from orchestrator.runtime import delivery
+from orchestrator.runtime import delivery, publishing
 from orchestrator.runtime.observers import Listening, RunEvent
 from orchestrator.snapshots import Run
+from orchestrator.testing.environment import Manual
 from orchestrator.worker.attempt import ProcessDeath
 from orchestrator_stores import workers
 from orchestrator_stores.db.connections import Target
@@ -59,6 +60,7 @@ class Harness:
         self.events: list[RunEvent] = []
         self.errors: list[BaseException] = []
         self._engine = flows.engine
+        self._environment = Manual(self)
         self._target = database
         self._max_ticks = max_ticks
         self._ticks = 0
@@ -70,23 +72,13 @@ class Harness:
 
     def __enter__(self) -> Self:
         engine = self._engine
-        if engine.simulated or engine.has_worker:
-            raise ConfigurationError("This Orchestrator already has a harness or a worker in this process.")
         with contextlib.ExitStack() as stack:
             scratch = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/flows.db"
             database = stack.enter_context(engine.integration.testing(self._target, scratch, clock=lambda: self.now))
             observer = Listening(self.events.append)
             engine.observers.append(observer)
             stack.callback(engine.observers.remove, observer)
-            for name, value in {
-                "database": database,
-                "sender": self,
-                "reachable": True,
-                "simulated": True,
-            }.items():
-                stack.callback(_restore, engine, name, vars(engine).get(name))
-                setattr(engine, name, value)
-            stack.callback(setattr, engine, "before_checkpoint", None)
+            stack.enter_context(engine.use(self._environment, database))
             self._scheduler.fire_due()
             recovery.resume_parked(engine, None, _WORKER)
             while deployed_events.wake_outdated(engine):
@@ -156,12 +148,7 @@ class Harness:
 
         Its run stays `running` until `flows.repair()`, or until the clock has moved by a lease.
         """
-
-        def die() -> None:
-            self._engine.before_checkpoint = None
-            raise ProcessDeath
-
-        self._engine.before_checkpoint = die
+        self._environment.crashes_next_step = True
 
     def deliver(self, message: StepMessage) -> None:
         """Hand a message to a worker now, whether or not it is due or has been delivered before."""
@@ -213,7 +200,7 @@ class Harness:
         self._scheduler.fire_due()
         recovery.send_timers(engine)
         if not self._has_due():
-            engine.send(recovery.reserve_overdue(engine, None, recovery.BATCH))
+            publishing.send(engine, recovery.reserve_overdue(engine, None, recovery.BATCH))
 
     def _next_time(self) -> datetime | None:
         with self._engine.database.connect() as connection:
@@ -236,10 +223,3 @@ class Harness:
         # Otherwise it waits for a signal, or for its turn behind other runs.
         others = self.flows.runs(status=["ready", "running"], limit=None)
         return not run.waiting_for and any(other.schedule is None or other.schedule == run.schedule for other in others)
-
-
-def _restore(engine: Any, name: str, value: Any) -> None:
-    if value is None:
-        delattr(engine, name)
-    else:
-        setattr(engine, name, value)

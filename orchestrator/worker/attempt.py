@@ -19,9 +19,10 @@ from orchestrator.errors import RetryLater, StateError, StepMisuse, StepTimeout
 from orchestrator.machine import inputs, position
 from orchestrator.machine.next_action import Code
 from orchestrator.runtime import delivery
-from orchestrator.runtime.current import current
+from orchestrator.runtime.current import ActiveStep, current
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.faults import error_info
+from orchestrator.runtime.outages import retry_during_outage
 from orchestrator.worker.bookkeeping import timeout_of
 from orchestrator.worker.context import StepContext
 from orchestrator.worker.rollbacks import rolled_back
@@ -69,7 +70,8 @@ class Attempt:
         self.action, self.transaction = action, transaction
         self.began = began
         self.secrets = Secrets(run, definition.redacted)
-        self.ctx = StepContext(engine, run, definition, transaction, self.secrets)
+        self.active = ActiveStep(engine, run, definition, transaction, self.secrets)
+        self.ctx = StepContext(self.active)
         self.state: Any = None
         self.message: InboxMessage | None = None
         self.output: inputs.AttemptOutput | None = None
@@ -77,7 +79,7 @@ class Attempt:
         self._admitted = False
 
     def perform(self) -> inputs.AttemptReport:
-        token = current.set(self.ctx)
+        token = current.set(self.active)
         try:
             report = self._load_and_run()
             if isinstance(report, inputs.Returned | inputs.HookDone | inputs.Opened):
@@ -91,23 +93,23 @@ class Attempt:
             current.reset(token)
 
     def _load_and_run(self) -> inputs.AttemptReport:
-        self.ctx._hook = HookName.LOAD
+        self.active.hook = HookName.LOAD
         self.state = self.secrets.state = self.definition.codec.load(self.run.state or "", self.run.version)
-        self.ctx._hook = HookName.PREPARE_SESSION
-        self.engine.retry_during_outage(lambda: self.engine.integration.begin_attempt(self.ctx, self.transaction))
-        self.ctx._hook = HookName.LOAD
+        self.active.hook = HookName.PREPARE_SESSION
+        retry_during_outage(lambda: self.engine.integration.begin_attempt(self.ctx, self.transaction))
+        self.active.hook = HookName.LOAD
         return self._due_code()
 
     def _afresh(self) -> inputs.AttemptReport:
-        self.ctx = StepContext(self.engine, self.run, self.definition, self.transaction, self.secrets)
-        current.set(self.ctx)
+        self.active.progress = self.active.output = None
+        self.ctx = StepContext(self.active)
         return self._load_and_run()
 
     def _due_code(self) -> inputs.AttemptReport:
         run, spec = self.run, self.spec
         if position.expired(run, run.claimed_at or self.ctx.now):
             # Before any hook, whose writes would hold SQLite's one lock.
-            self.engine.retry_during_outage(lambda: delivery.collect(self.engine, run))
+            retry_during_outage(lambda: delivery.collect(self.engine, run))
         if run.phase in position.IN_VISIT and not position.is_ending(run):
             stop = self._reason_to_cancel()
             if stop:
@@ -140,14 +142,12 @@ class Attempt:
     def _reason_to_cancel(self) -> inputs.AttemptReport | None:
         run, definition, engine = self.run, self.definition, self.engine
         if run.options.hero_model and definition.needs_hero:
-            self.ctx._hook = HookName.HERO
-            if not engine.retry_during_outage(
-                lambda: engine.integration.hero_exists(engine.database, run, self.transaction)
-            ):
+            self.active.hook = HookName.HERO
+            if not retry_during_outage(lambda: engine.integration.hero_exists(engine.database, run, self.transaction)):
                 reason = f"Its hero, {run.hero_type} {run.hero_id}, has been deleted."
                 return inputs.Returned(StepResult("cancel", reason=reason), HookName.HERO)
         if definition.cancel_if and (verdict := self._invoke(HookName.CANCEL_IF, definition.cancel_if)):
-            if self.ctx._made:
+            if self.active.results_made:
                 raise StepMisuse(f"{run.flow}.cancel_if must return True, False or a reason, not a result.")
             reason = validation.storable(verdict) if isinstance(verdict, str) else f"{run.flow}.cancel_if was true."
             return inputs.Returned(StepResult("cancel", reason=reason), HookName.CANCEL_IF)
@@ -165,12 +165,12 @@ class Attempt:
         return inputs.Opened(deadline, self._topics())
 
     def _skipped(self) -> bool:
-        self.ctx._hook = HookName.SKIP_IF
+        self.active.hook = HookName.SKIP_IF
         return bool(self.spec.skip_if and self._ask(self.spec.skip_if))
 
     def _topics(self, keep: Collection[str] = ()) -> dict[str, list[str]]:
         """The topics of the step's events. One in `keep` whose key cannot be read now is left out, and so unchanged."""
-        hook, self.ctx._hook = self.ctx._hook, HookName.EVENT_KEY
+        hook, self.active.hook = self.active.hook, HookName.EVENT_KEY
         topics: dict[str, list[str]] = {}
         for name in dict.fromkeys(event.name for event in self.spec.events):
             try:
@@ -180,14 +180,14 @@ class Attempt:
                     raise
             else:
                 topics[name] = sorted({events.topic(name, key) for key in keys})
-        self.ctx._hook = hook
+        self.active.hook = hook
         return topics
 
     def _ask(self, function: Callable[[Any], Any]) -> Any:
         answer = function(self.state)
         if inspect.iscoroutine(answer):
             answer.close()
-            raise StepMisuse(f"{self.ctx._where} gave a coroutine. It must be a plain function of the flow.")
+            raise StepMisuse(f"{self.active.where} gave a coroutine. It must be a plain function of the flow.")
         return answer
 
     def _key(self, keyed: Event | Limit) -> str | None:
@@ -199,8 +199,8 @@ class Attempt:
         return validation.key(key, f"The key of {keyed.name!r} in {self.run.flow}.{self.run.step}", StepMisuse)
 
     def _time(self, what: HookName, timing: Timing) -> datetime:
-        self.ctx._hook, now = what, self.ctx.now
-        return moment(timing(self.state, now) if callable(timing) else timing, now, self.ctx._where, StepMisuse)
+        self.active.hook, now = what, self.ctx.now
+        return moment(timing(self.state, now) if callable(timing) else timing, now, self.active.where, StepMisuse)
 
     def _open_message(self) -> None:
         if not position.has_unread(self.run):
@@ -210,8 +210,8 @@ class Attempt:
             with self.engine.database.connect() as connection:
                 return inbox.next_held(connection, self.run.id, list(self.run.wait.awaits))
 
-        self.ctx._hook = HookName.SIGNAL
-        message = self.message = self.engine.retry_during_outage(read)
+        self.active.hook = HookName.SIGNAL
+        message = self.message = retry_during_outage(read)
         if message is None:
             raise StateError("A signal that was delivered is missing from orchestrator_inbox.")
         adapter = next((wait.adapter for wait in self.spec.waits if wait.name == message.name), None)
@@ -230,9 +230,9 @@ class Attempt:
         if self.run.attempts.lost and HookName.ON_RESUME in spec.hooks:
             result = self._call(HookName.ON_RESUME, spec.hooks[HookName.ON_RESUME].code)
         result = result or self._call(None, spec.body)
-        self.ctx._hook = None
+        self.active.hook = None
         if result is None and spec.branch:
-            raise StepMisuse(f"{self.ctx._where} is a branch, so it must return a result such as ctx.finish().")
+            raise StepMisuse(f"{self.active.where} is a branch, so it must return a result such as ctx.finish().")
         result = result or StepResult("done")
         if result.kind != "spawn":
             return inputs.Returned(result, None, self.message)
@@ -241,12 +241,12 @@ class Attempt:
         return inputs.Returned(result, None, self.message, spawn.children, spawn.history)
 
     def _admit(self, limit: Limit) -> inputs.AttemptReport | None:
-        self.ctx._hook = HookName.LIMIT
+        self.active.hook = HookName.LIMIT
         bucket = limits.Bucket(digest(limit.name, self._key(limit)), limit.concurrency, limit.starts, limit.period)
         # The admission writes the run's row. A guard's transaction that forbids that is undone, and run again after.
         if undone := self.transaction.blocks_run_writes:
             self.transaction._release()
-        admission = self.engine.retry_during_outage(lambda: limits.admit(self.engine.database, self.run, bucket))
+        admission = retry_during_outage(lambda: limits.admit(self.engine.database, self.run, bucket))
         if admission is None:  # taken over: the checkpoint will be refused too
             return inputs.Throttled(None)
         self.run.ticket = admission.ticket
@@ -261,7 +261,7 @@ class Attempt:
         carried, spec = self.run.restart.carried, self.spec
         assert carried is not None
         deadline = None if spec.deadline is None else self._time(HookName.DEADLINE, spec.deadline)
-        self.ctx._hook = HookName.RESTART
+        self.active.hook = HookName.RESTART
         spawn = Spawn(self.engine, self.run, self.ctx.now, carried.group.limit)
         spawn.add_carried(carried.group)
         result = StepResult("spawn", limit=carried.group.limit, on_error=carried.group.on_error)
@@ -278,8 +278,8 @@ class Attempt:
         return inputs.Returned(result, kind)
 
     def _invoke(self, hook: HookName | None, code: Callable[[Any, Any], Any]) -> Any:
-        self.ctx._hook, self.ctx._made = hook, []
-        self.engine.retry_during_outage(lambda: self.transaction.prepare(hook))
+        self.active.hook, self.active.results_made = hook, []
+        retry_during_outage(lambda: self.transaction.prepare(hook))
         value = code(self.state, self.ctx)
         if inspect.isawaitable(value):
             left = self.run.timeout and max(self.run.timeout - (time.monotonic() - self.began), 0)
@@ -288,34 +288,32 @@ class Attempt:
 
     def _call(self, hook: HookName | None, code: Callable[[Any, Any], Any]) -> StepResult | None:
         value: object = self._invoke(hook, code)
-        ctx = self.ctx
+        where = self.active.where
         if value is not None and not isinstance(value, StepResult):
             raise StepMisuse(
-                f"{ctx._where} returned {type(value).__name__}. Return nothing or a result such as ctx.done(), and "
+                f"{where} returned {type(value).__name__}. Return nothing or a result such as ctx.done(), and "
                 "keep values in the flow's fields."
             )
-        for made in ctx._made:
+        for made in self.active.results_made:
             if made is not value:
-                raise StepMisuse(f"{ctx._where} made ctx.{made.kind}() but did not return it. Add `return`.")
+                raise StepMisuse(f"{where} made ctx.{made.kind}() but did not return it. Add `return`.")
         allowed = _RESULTS.get(hook, self.spec.results)
         if value and allowed is not None and value.kind not in allowed:
-            raise StepMisuse(f"{ctx._where} cannot return ctx.{value.kind}(); it may return {', '.join(allowed)}.")
+            raise StepMisuse(f"{where} cannot return ctx.{value.kind}(); it may return {', '.join(allowed)}.")
         if value and value.kind == "wait" and not (self.spec.waits and self.run.entered_at):
-            raise StepMisuse(
-                f"{ctx._where} returned ctx.wait(), which needs a step that has been entered and has wait_for."
-            )
+            raise StepMisuse(f"{where} returned ctx.wait(), which needs a step that has been entered and has wait_for.")
         return value
 
     def _save(self) -> None:
         ctx = self.ctx
         if not isinstance(ctx.step_no, int) or abs(ctx.step_no) >= 2**63:
-            raise StepMisuse(f"{ctx._where} set ctx.step_no to {ctx.step_no!r}; it must be a whole number.")
+            raise StepMisuse(f"{self.active.where} set ctx.step_no to {ctx.step_no!r}; it must be a whole number.")
         state = self.definition.codec.dump(self.state)
         topics = self._topics(keep=self.spec.awaits) if self.run.wait.subscribed else None
         self.transaction.flush()
         if self._late():
             raise timeout_of(self.run)
-        self.output = inputs.AttemptOutput(state, ctx.step_no, ctx._progress, ctx._output, topics)
+        self.output = inputs.AttemptOutput(state, ctx.step_no, self.active.progress, self.active.output, topics)
 
     def _late(self) -> bool:
         run = self.run
@@ -326,7 +324,7 @@ class Attempt:
         return time.monotonic() - self.began > limit or self.ctx.now - run.claimed_at > timedelta(seconds=limit)
 
     def _failure(self, error: BaseException) -> inputs.AttemptReport:
-        hook = self.ctx._hook
+        hook = self.active.hook
         if isinstance(error, SoftTimeLimitExceeded) or self._late():
             cause = error.__cause__ if isinstance(error, StepTimeout) else error
             error = timeout_of(self.run).with_traceback(error.__traceback__)

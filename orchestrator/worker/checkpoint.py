@@ -15,6 +15,7 @@ from orchestrator.machine.next_action import pending_hook
 from orchestrator.runtime.engine import Engine, log
 from orchestrator.runtime.faults import error_info
 from orchestrator.runtime.new_runs import arrival_of
+from orchestrator.runtime.outages import retry_during_outage
 from orchestrator.worker.rollbacks import rolled_back
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db.outages import cause_of, is_disk_full, refuses_writes
@@ -49,7 +50,7 @@ class Checkpoint:
         doubtful: Transition | None = None  # it may have been committed, with only the answer lost
         while True:
             transition = self._decide(run)
-            self._engine.tell("checkpointing", transition)
+            self._engine.observers.checkpointing(transition)
             try:
                 if self._write(transition):
                     return transition
@@ -119,4 +120,4 @@ class Checkpoint:
     def _reread(self, run: RunRow) -> RunRow | None:
         while True:
             with contextlib.suppress(SoftTimeLimitExceeded):
-                return self._engine.retry_during_outage(lambda: checkpoints.read_whole(self._database, run.id))
+                return retry_during_outage(lambda: checkpoints.read_whole(self._database, run.id))

@@ -10,6 +10,7 @@ from orchestrator.authoring.results import ChildResult, LargeResults
 from orchestrator.client.views import result_of
 from orchestrator.errors import NonRetryable
 from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.outages import retry_during_outage
 from orchestrator_stores.engine_state import ChildGroup
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
@@ -29,12 +30,12 @@ def child_results(engine: Engine, group: ChildGroup, secrets: hidden_values.Secr
             return queries.child_sizes(connection, group.parent, group.visit)
 
     def read(numbers: range) -> list[Any]:
-        children = engine.retry_during_outage(lambda: _read_children(engine, group, numbers))
+        children = retry_during_outage(lambda: _read_children(engine, group, numbers))
         if len(children) != len(numbers):
             raise NonRetryable(_PRUNED)
         return [_outcome(engine, child, group.on_error, secrets) for child in children]
 
-    sizes = engine.retry_during_outage(measure)
+    sizes = retry_during_outage(measure)
     if len(sizes) != group.total:
         raise NonRetryable(_PRUNED)
     for child in sizes:

@@ -10,6 +10,7 @@ from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.options import Limit, Retry
 from orchestrator.authoring.state import FlowCodec
 from orchestrator.errors import StepMisuse, UnknownFlow
+from orchestrator.runtime.current import active_step
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores.records import RunRow
 from orchestrator_tasks import headers, signatures
@@ -37,7 +38,7 @@ class _TaskDefinition(Definition):
 
 def task_flow(engine: Engine) -> Definition:
     def call(state: TaskCall, ctx: Any) -> Any:
-        run: RunRow = ctx._run
+        run = active_step().run
         if run.restart.earlier:
             # A restart gives the task all of its retries again: only those of this run count.
             state.retries = max(min(state.retries, run.attempt - 1 - run.attempts.crashes), 0)

@@ -15,21 +15,19 @@ from typing import Any, Literal
 from sqlalchemy.orm import Session
 
 from orchestrator import validation
-from orchestrator.authoring.definition import Definition
-from orchestrator.authoring.hidden_values import Secrets
 from orchestrator.authoring.results import Ending, Received, StepResult, Undoing
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import StepMisuse, nearest
 from orchestrator.machine import position
-from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.current import ActiveStep
 from orchestrator.runtime.event_loop import off_loop
+from orchestrator.runtime.outages import retry_during_outage
 from orchestrator.validation import one_of, whole
 from orchestrator.worker.child_results import child_results
 from orchestrator.worker.children import seed_of
-from orchestrator_stores.application.sessions import StepTransaction
-from orchestrator_stores.enums import HookName, Status
+from orchestrator_stores.engine_state import End
+from orchestrator_stores.enums import HookName
 from orchestrator_stores.errors import DatabaseUnavailable
-from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints
 
 _NO_RESULT: Any = object()
@@ -45,18 +43,9 @@ class StepContext:
     ...         return ctx.fail("declined")
     """
 
-    def __init__(
-        self, engine: Engine, run: RunRow, definition: Definition, transaction: StepTransaction, secrets: Secrets
-    ) -> None:
-        self._engine = engine
-        self._run = run
-        self._definition = definition
-        self._transaction = transaction
-        self._secrets = secrets
-        self._hook: HookName | None = None
-        self._made: list[StepResult] = []
-        self._progress: tuple[int, int | None] | None = None
-        self._output: str | None = None
+    def __init__(self, active: ActiveStep) -> None:
+        run = active.run
+        self._active, self._engine, self._run = active, active.engine, run
         self._polled: dict[str, float] = {}
         self._cancelled = False
         self.run_id = run.id
@@ -80,7 +69,7 @@ class StepContext:
         """The same across retries, crashes and resumes. Different for each visit, tick and hook."""
         run = self._run
         return position.idempotency_key(
-            run, run.visit, run.wait.reminded if self._hook == HookName.AFTER else run.tick, self._hook
+            run, run.visit, run.wait.reminded if self._active.hook == HookName.AFTER else run.tick, self._active.hook
         )
 
     @property
@@ -96,14 +85,14 @@ class StepContext:
     @property
     def session(self) -> Session:
         """A SQLAlchemy session whose writes commit with the checkpoint, or not at all."""
-        return self._engine.retry_during_outage(lambda: self._transaction.session)
+        return retry_during_outage(lambda: self._active.transaction.session)
 
     @cached_property
     def hero(self) -> Any:
         """The hero's row, loaded in the step's transaction; or its `(type, id)` pair; or None."""
         run = self._run
         if run.options.hero_model:
-            return self._engine.integration.load_hero(run, self._transaction)
+            return self._engine.integration.load_hero(run, self._active.transaction)
         return (run.hero_type, run.hero_id) if run.hero_type else None
 
     @cached_property
@@ -111,12 +100,12 @@ class StepContext:
         """The results of the latest `spawn`, in the order of its children."""
         if self._run.related.child_group is None:
             raise StepMisuse(f"{self._where} reads ctx.results, but no earlier step has spawned children.")
-        return child_results(self._engine, self._run.related.child_group, self._secrets)
+        return child_results(self._engine, self._run.related.child_group, self._active.secrets)
 
     @property
     def undoing(self) -> Undoing:
         """In a `compensate` hook: the step being undone."""
-        if self._hook != HookName.COMPENSATE or not self._run.cleanup.compensations:
+        if self._active.hook != HookName.COMPENSATE or not self._run.cleanup.compensations:
             raise StepMisuse(f"{self._where} reads ctx.undoing, which only a compensate hook has.")
         undo = self._run.cleanup.compensations[0]
         return Undoing(undo.step, undo.completed, undo.key)
@@ -133,9 +122,7 @@ class StepContext:
         if not self._cancelled and self._may_poll("cancelled"):
             with contextlib.suppress(DatabaseUnavailable), self._engine.database.connect() as connection:
                 row = checkpoints.read(connection, self.run_id)
-                self._cancelled = (
-                    row is None or row.fence != self._run.fence or isinstance(row.control.request, End)
-                )
+                self._cancelled = row is None or row.fence != self._run.fence or isinstance(row.control.request, End)
         return self._cancelled
 
     def progress(self, done: int, total: int | None = None) -> None:
@@ -143,17 +130,17 @@ class StepContext:
         for number in (done, total or 0):
             if not isinstance(number, int) or not 0 <= number < 2**63:
                 raise StepMisuse(f"{self._where} gave ctx.progress {number!r}; it takes whole numbers from 0.")
-        self._progress = (done, total)
+        self._active.progress = (done, total)
         database = self._engine.database
         # SQLite has one writer, and the step's own session may be it.
-        blocked = self._transaction.blocks_run_writes or (database.is_sqlite and self._transaction.used)
+        blocked = self._active.transaction.blocks_run_writes or (database.is_sqlite and self._active.transaction.used)
         if not blocked and self._may_poll("progress"):
             with contextlib.suppress(DatabaseUnavailable):
                 off_loop(lambda: checkpoints.report_progress(database, self._run, done, total))
 
     def record(self, output: Any) -> None:
         """Keep a value in this attempt's history entry, as its `output`."""
-        self._output = self._engine.bounds.encode(output, f"The output of {self._where}")
+        self._active.output = self._engine.bounds.encode(output, f"The output of {self._where}")
 
     def done(self) -> StepResult:
         """Go to the next step, or finish after the last. Returning nothing does the same."""
@@ -178,10 +165,10 @@ class StepContext:
     def goto(self, step: Any) -> StepResult:
         """Visit a step, given by name or as `self.step`."""
         name = step if isinstance(step, str) else getattr(step, "name", getattr(step, "__name__", repr(step)))
-        spec = self._definition.find(name)
-        if spec is None or (spec.name == self._definition.finalizer and self._run.cleanup.ending is None):
+        spec = self._active.definition.find(name)
+        if spec is None or (spec.name == self._active.definition.finalizer and self._run.cleanup.ending is None):
             raise StepMisuse(
-                f"{self._where} goes to {name!r}, which is not a step.{nearest(name, self._definition.targets)}"
+                f"{self._where} goes to {name!r}, which is not a step.{nearest(name, self._active.definition.targets)}"
             )
         return self._make(StepResult("goto", step=spec.name))
 
@@ -230,12 +217,11 @@ class StepContext:
 
     @property
     def _where(self) -> str:
-        place = f"{self.flow}.{self.step}"
-        return f"{place}'s {self._hook}" if self._hook else place
+        return self._active.where
 
     def _make(self, result: StepResult) -> StepResult:
-        self._secrets.remember()
-        self._made.append(result)
+        self._active.secrets.remember()
+        self._active.results_made.append(result)
         return result
 
     def _seconds(self, after: Duration) -> float:
@@ -246,7 +232,7 @@ class StepContext:
 
     def _may_poll(self, what: str) -> bool:
         now = time.monotonic()
-        if not self._engine.simulated and now - self._polled.get(what, -_POLL_EVERY) < _POLL_EVERY:
+        if now - self._polled.get(what, -_POLL_EVERY) < self._engine.environment.throttle(_POLL_EVERY):
             return False
         self._polled[what] = now
         return True

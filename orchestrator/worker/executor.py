@@ -11,8 +11,9 @@ from orchestrator.authoring.definition import Definition
 from orchestrator.machine import inputs
 from orchestrator.machine.missing_code import missing_code
 from orchestrator.machine.next_action import Bookkeeping, next_action
-from orchestrator.runtime import delivery
+from orchestrator.runtime import delivery, publishing
 from orchestrator.runtime.engine import Engine, log
+from orchestrator.runtime.outages import retry_during_outage
 from orchestrator.worker import bookkeeping, masking
 from orchestrator.worker.attempt import Attempt
 from orchestrator.worker.checkpoint import Checkpoint
@@ -39,12 +40,7 @@ class _Execution:
         if run is None:
             return Outcome("not due")
         while True:
-            with contextlib.ExitStack() as observed:
-                for observer in self.engine.observers:
-                    try:
-                        observed.enter_context(observer.attempt(run))
-                    except Exception:
-                        log.exception("An observer failed in attempt")
+            with self.engine.observers.attempt(run):
                 transition, error = self._advance(run)
                 if transition is None:
                     log.warning("Run %s was taken over or cancelled during %s; its result is dropped", run.id, run.step)
@@ -79,7 +75,7 @@ class _Execution:
                 return run  # the claim landed, and only its answer was lost
         if run and run.fence == received.fence and (run.resend_at or run.send_at):
             # It came early, or spent its time limit waiting for the database.
-            self.engine.send([run], in_worker=True)
+            publishing.send(self.engine, [run], in_worker=True)
         return None
 
     def _read_after_outage(self) -> RunRow | None:
@@ -93,14 +89,14 @@ class _Execution:
     def _advance(self, run: RunRow) -> tuple[Transition | None, BaseException | None]:
         """Take the run's next action and commit it. Also returns the error that Celery should show, if any."""
         engine = self.engine
-        definition = engine.retry_during_outage(lambda: engine.registry.find(run))
+        definition = retry_during_outage(lambda: engine.registry.find(run))
         if missing := missing_code(definition, run):
             return Checkpoint(engine, None, missing).commit(run), None
         assert definition is not None
         spec = definition.find(run.step)
         action = next_action(run, spec, run.claimed_at or self.database.estimate())
         if isinstance(action, Bookkeeping):
-            report = engine.retry_during_outage(lambda: bookkeeping.perform(action, self.database, run, definition))
+            report = retry_during_outage(lambda: bookkeeping.perform(action, self.database, run, definition))
             error = bookkeeping.timeout_of(run) if action is Bookkeeping.REPORT_TIMEOUT else None
             return Checkpoint(engine, definition, report).commit(run), error
         assert spec is not None
@@ -108,8 +104,8 @@ class _Execution:
         with contextlib.closing(engine.integration.step_transaction(self.database, run, spec)) as transaction:
             attempt = Attempt(engine, run, definition, spec, action, transaction, self.step_began)
             report = masking.perform(attempt)
-            if engine.before_checkpoint and isinstance(report, inputs.Returned | inputs.HookDone | inputs.Raised):
-                engine.before_checkpoint()
+            if isinstance(report, inputs.Returned | inputs.HookDone | inputs.Raised):
+                engine.environment.before_checkpoint()
             if attempt.output and transaction.used:
                 return Checkpoint(engine, definition, report, attempt.output, transaction, goes_on).commit(run), None
         return Checkpoint(engine, definition, report, attempt.output, None, goes_on).commit(run), attempt.error

@@ -13,6 +13,7 @@ from orchestrator.errors import StepMisuse
 from orchestrator.runtime import restarts
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.new_runs import new_run
+from orchestrator.runtime.outages import retry_during_outage
 from orchestrator_stores.engine_state import ChildGroup, ControlState, RestartState, SavedState
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import INHERITED, Entry, RunRow
@@ -45,7 +46,11 @@ class Spawn:
             if new.definition.compensable:
                 restart.first_state = SavedState(state=new.state, version=new.definition.version)
             priority = parent.priority if new.priority is None else new.priority
-            fields: dict[str, Any] = {"priority": priority, "restart": restart, "control": ControlState(held=self._is_held())}
+            fields: dict[str, Any] = {
+                "priority": priority,
+                "restart": restart,
+                "control": ControlState(held=self._is_held()),
+            }
             self.children.append(new_run(self._engine, new, self._now, **fields, **inherited, **self._place()))
 
     def add_carried(self, group: ChildGroup) -> None:
@@ -67,7 +72,7 @@ class Spawn:
                 self._attempted = lineage.attempted(connection, unfinished)
             return [(child.restart.work_digest, run) for child, run in zip(children, latest, strict=True)]
 
-        return self._engine.retry_during_outage(read)
+        return retry_during_outage(read)
 
     def _place(self) -> dict[str, Any]:
         parent, number = self._parent, len(self.children)
@@ -97,7 +102,7 @@ class Spawn:
         return child
 
     def _continue(self, old: RunRow) -> RunRow:
-        definition = self._engine.retry_during_outage(lambda: self._engine.registry.find(old))
+        definition = retry_during_outage(lambda: self._engine.registry.find(old))
         if definition is None:
             raise StepMisuse(f"This worker does not have the flow {old.flow!r} of child {old.id}.")
         step, saved = None, SavedState(state=old.state or "", version=old.version)

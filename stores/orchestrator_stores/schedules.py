@@ -9,7 +9,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from orchestrator_stores.db.database import Database, ensure_row, insert_unless_duplicate
+from orchestrator_stores.db.database import Database, ensure_row
 from orchestrator_stores.db.schema import runs, schedules
 from orchestrator_stores.enums import Status
 from orchestrator_stores.runs.rows import WITHOUT_STATE, read_run

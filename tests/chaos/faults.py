@@ -103,7 +103,7 @@ def lose_first_broker_address(storm, broker):
     first.cut()
     try:
         probe = Probe("nobody", None, "")
-        rig.eventually(lambda: storm.flows.engine.sender.send([probe]), message="a publish to fail over")
+        rig.eventually(lambda: storm.flows.engine.environment.sender.send([probe]), message="a publish to fail over")
         time.sleep(storm.settings.lease)
     finally:
         first.redirect(broker.url)

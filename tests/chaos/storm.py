@@ -127,6 +127,6 @@ class Storm(rig.Setup):
 
     def teardown(self):
         super().teardown()
-        self.flows.engine.sender.close()
+        self.flows.engine.environment.sender.close()
         self.flows.engine.database.close()
         self._proxies.close()

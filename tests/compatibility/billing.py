@@ -18,8 +18,7 @@ import sqlalchemy as sa
 from celery import Celery
 
 import orchestrator
-from orchestrator import Event, Flow, Limit, Orchestrator, Retry, step
-from orchestrator.errors import StaleSignal
+from orchestrator import Event, Flow, Limit, Orchestrator, Retry, StaleSignal, step
 
 VERSION = "new" if Path(orchestrator.__file__).is_relative_to(Path(__file__).parents[2] / "orchestrator") else "old"
 INSTALMENTS = [1, 2, 3]

@@ -10,8 +10,7 @@ from pydantic import BaseModel
 from sqlalchemy import String
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from orchestrator import Event, Flow, Limit, Orchestrator, Redacted, Retry, Signal, step
-from orchestrator.errors import NonRetryable
+from orchestrator import Event, Flow, Limit, NonRetryable, Orchestrator, Redacted, Retry, Signal, step
 
 HOUR = 3600
 effects = defaultdict(list)

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from orchestrator import Orchestrator
-from orchestrator.errors import DuplicateRun
+from orchestrator import DuplicateRun, Orchestrator
 from orchestrator.testing import Harness
 from tests.compatibility import shop
 from tests.compatibility.recording import MESSAGES, OUTCOMES, RECORDED_AT, ROWS, connect, restore, run_named

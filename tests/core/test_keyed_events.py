@@ -11,9 +11,8 @@ from orchestrator.errors import StaleSignal
 from orchestrator.maintenance.sweeper import delete_expired
 from orchestrator.runtime import delivery
 from orchestrator.testing import Harness
-from orchestrator_stores.messages import events
 from orchestrator_stores.db import schema
-from orchestrator_stores.messages import keyed_events
+from orchestrator_stores.messages import events, keyed_events
 
 DAY = timedelta(days=1)
 CARD = Event("card", key=lambda flow: flow.invoice)

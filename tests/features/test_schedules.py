@@ -10,6 +10,7 @@ from orchestrator import Flow, Retry, step
 from orchestrator.authoring.timetables import Every, Schedule
 from orchestrator.errors import DefinitionError, UnknownFlow
 from orchestrator.maintenance.scheduling import Scheduler
+from orchestrator.runtime.live import Live
 from tests.rig import eventually
 
 HOUR = timedelta(hours=1)
@@ -235,7 +236,8 @@ def test_a_function_that_hangs_holds_up_no_sweep_and_its_late_flow_is_started(fl
     flows.schedule(Job, every=HOUR, overlap="allow")
     scheduler = Scheduler(flows.engine)
     with monkeypatch.context() as patch:
-        patch.setattr(flows.engine, "simulated", False)
+        patch.setattr(flows.engine, "environment", Live(flows.engine))
+        flows.engine.environment.sender, flows.engine.environment.reaches_workers = h, True
         for _ in range(3):
             scheduler.fire_due()
             h.jump(HOUR)
@@ -262,7 +264,8 @@ def test_a_worker_seldom_asks_for_stored_schedules_but_never_fires_a_withdrawn_o
     flows.engine.schedule_sources[:] = [lambda: asked.append(h.now) or list(stored)]
     scheduler = Scheduler(flows.engine)
     with monkeypatch.context() as patch:
-        patch.setattr(flows.engine, "simulated", False)
+        patch.setattr(flows.engine, "environment", Live(flows.engine))
+        flows.engine.environment.sender, flows.engine.environment.reaches_workers = h, True
         for second in range(130):
             if second == 124:
                 stored.clear()

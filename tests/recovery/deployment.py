@@ -43,7 +43,7 @@ class Site(rig.Setup):
 
     def teardown(self):
         super().teardown()
-        self.flows.engine.sender.close()
+        self.flows.engine.environment.sender.close()
         self.flows.engine.database.close()
 
     def start_pools(self, *pools):

@@ -97,8 +97,8 @@ class ManualSite:
         self.broker, self.workers, self.second = Broker(), [], 0
         for module in (lease, resending, sweeper):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.second))
-        monkeypatch.setattr(self.engine, "sender", self.broker)
-        monkeypatch.setattr(self.engine, "simulated", False)  # or stored schedules are read at every sweep
+        monkeypatch.setattr(self.engine.environment, "sender", self.broker)
+        monkeypatch.setattr(self.engine.environment, "throttle", lambda interval: interval)
         monkeypatch.setattr(self.engine.integration, "database", lambda **_: self.engine.database)  # for the leases
 
     def start_worker(self, slots=2, step_seconds=0, per_second=1000):

@@ -28,7 +28,7 @@ class OnWorkers:
         self.broker = stack.enter_context(rig.RedisServer())
         self.url, self.folder = stack.enter_context(rig.postgres_database()), folder
         self.flows = tenants.build(self.broker.url, self.url)
-        stack.callback(self.flows.engine.sender.close)
+        stack.callback(self.flows.engine.environment.sender.close)
         stack.callback(self.flows.engine.database.close)
         self.flows.migrate()
         env = {"TENANTS_WORKER": "1", "SHOP_FOLDER": folder}

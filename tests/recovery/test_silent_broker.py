@@ -91,7 +91,7 @@ def test_publishing_fails_over_to_the_next_url_and_back(sqlite_url):
         first.start()
         second.kill()
         start_and_see_it_reach(first)
-        flows.engine.sender.close()
+        flows.engine.environment.sender.close()
 
 
 @pytest.mark.parametrize("broker", ["redis_server", "rabbitmq_server"])

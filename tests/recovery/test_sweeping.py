@@ -10,6 +10,7 @@ from celery import Celery
 from orchestrator import Flow, Orchestrator, step
 from orchestrator.client import actions
 from orchestrator.maintenance import recovery
+from orchestrator.runtime.current import active_step
 from orchestrator.testing import Harness
 from orchestrator_stores.db.schema import runs
 from orchestrator_stores.messages import events
@@ -112,12 +113,12 @@ def test_an_express_step_is_never_claimed_before_its_task_came(flows, h):
     class Quick(Flow, express=True):
         @step
         def one(self, ctx):
-            claims.append(ctx._run.claimed_at)
+            claims.append(active_step().run.claimed_at)
             h.now -= timedelta(seconds=0.5)  # as when another thread stores an older reading of the clock
 
         @step
         def two(self, ctx):
-            claims.append(ctx._run.claimed_at)
+            claims.append(active_step().run.claimed_at)
 
     flows.start(Quick())
     h.drain()
@@ -152,7 +153,7 @@ def test_no_message_of_a_long_batch_leaves_when_it_already_counts_as_lost(flows,
                 waiting = [run for run in due.overdue(connection, "celery", h.now, 1000) if run.id not in sent]
             taken.extend(run.id for run in recovery.reserve(flows.engine, waiting[:30]))
 
-    monkeypatch.setattr(flows.engine.sender, "send_promptly", slowly)
+    monkeypatch.setattr(flows.engine.environment.sender, "send_promptly", slowly)
     started = flows.start_many([Job()] * 600)
     assert len(taken) == 30
     assert sorted(sent + taken) == sorted(run.id for run in started)

@@ -3,6 +3,7 @@
 import collections
 from datetime import timedelta
 
+from orchestrator.runtime.current import active_step
 from tests.simulation.records import ENDED, Mail, Story
 
 _WAIVES_PAUSE = ("resumed", "skipped", "cancelled", "forced")
@@ -112,7 +113,7 @@ class Audit:
 
     def _check_key(self, call, story, row, ctx):
         ticks = sum(c.visit == call.visit for c in story.committed("body"))
-        rounds = {"body": ticks, "guard": ticks, "on_resume": ticks, "after": ctx._run.wait.reminded}
+        rounds = {"body": ticks, "guard": ticks, "on_resume": ticks, "after": active_step().run.wait.reminded}
         place = (call.visit, call.hook, rounds.get(call.hook))
         self.expect(story.keys.setdefault(place, call.key) == call.key, "stable key", call, "has a new key")
         owner = self._key_owners.setdefault((call.key, row.origin and row.id), (row.id, place))
@@ -123,7 +124,9 @@ class Audit:
 
     def _check_body(self, call, story, row, spec, ctx):
         due = story.not_before.get(call.visit, call.began_at)
-        if ctx.signal and (deadline := ctx._run.deadline_at):  # which brings the next tick forward for a signal
+        if ctx.signal and (
+            deadline := active_step().run.deadline_at
+        ):  # which brings the next tick forward for a signal
             due = min(due, deadline)
         self.expect(call.began_at >= due, "never early", call, "is early")
         self.expect(all(child.status in ENDED for child in self.children(row.id)), "children", call, "did not wait")

@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 
 from orchestrator.errors import NonRetryable, StaleSignal
+from orchestrator.runtime.current import active_step
 from tests.simulation.records import Call
 
 ledger = sa.Table("ledger", sa.MetaData(), sa.Column("call_no", sa.Integer, nullable=False))
@@ -28,8 +29,8 @@ class Conduct:
     def __call__(self, flow, ctx, hook):
         world = self._world
         call = Call(
-            *(next(world.numbers), ctx.run_id, ctx.step, hook, ctx.visit, ctx._run.fence, ctx.idempotency_key),
-            *(world.now, ctx._run.claimed_at, world.processes.current),
+            *(next(world.numbers), ctx.run_id, ctx.step, hook, ctx.visit, active_step().run.fence, ctx.idempotency_key),
+            *(world.now, active_step().run.claimed_at, world.processes.current),
             mail=ctx.signal and world.audit.mail[ctx.signal.payload],
         )
         world.audit.began(call, ctx)

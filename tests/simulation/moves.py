@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from orchestrator.errors import DuplicateRun, InvalidTransition
 from orchestrator.maintenance import recovery
-from orchestrator.runtime import delivery
+from orchestrator.runtime import delivery, publishing
 from tests.simulation.records import ENDED
 from tests.simulation.world import WORKERS
 
@@ -103,7 +103,7 @@ def sweep(world):
             recovery.send_timers(engine)
         if any(row.resend_at and row.resend_at <= now for row in rows):
             world.note("sweep: re-sends")
-            engine.send(recovery.reserve_overdue(engine, None, recovery.BATCH), in_worker=True)
+            publishing.send(engine, recovery.reserve_overdue(engine, None, recovery.BATCH), in_worker=True)
         if world.tables.post_due():
             world.note("sweep: delivers")
             delivery.catch_up(engine, now)

@@ -10,7 +10,7 @@ from orchestrator.worker.attempt import ProcessDeath
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded
 
-_PLUMBING = ("contextlib.py", "database.py", "processes.py", "world.py", "engine.py")
+_PLUMBING = ("contextlib.py", "database.py", "processes.py", "world.py", "publishing.py", "outages.py")
 
 
 class Process:

@@ -4,11 +4,13 @@ import dataclasses
 
 import pytest
 
-from orchestrator.machine import position
+from orchestrator.machine import next_action, position
 from orchestrator.machine.builder import TransitionBuilder
-from orchestrator.runtime import restarts
-from orchestrator.worker import executor
+from orchestrator.runtime import publishing
+from orchestrator.worker.checkpoint import Checkpoint
+from orchestrator.worker.spawn import Spawn
 from orchestrator_stores.db.schema import inbox
+from orchestrator_stores.engine_state import RestartState
 from orchestrator_stores.messages import keyed_events
 from orchestrator_stores.runs import checkpoints
 from tests.simulation.schedule import play_seeded
@@ -32,7 +34,7 @@ def publish_before_the_commit(patch, world):
 
     def hasty(database, transition):
         if transition.run.resend_at:
-            world.flows.engine.send([transition.run])
+            publishing.send(world.flows.engine, [transition.run])
         return commit(database, transition)
 
     patch(checkpoints, "commit", hasty)
@@ -40,21 +42,21 @@ def publish_before_the_commit(patch, world):
 
 def ignore_a_signal_that_came_during_the_attempt(patch, world):
     """The checkpoint misses the revision, and goes to sleep as it had decided to."""
-    reread = executor._Execution._reread
+    reread = Checkpoint._reread
 
     def blind(self, run):
         fresh = reread(self, run)
-        fresh.mail = run.mail
+        fresh.wait.unread = run.wait.unread
         return fresh
 
-    patch(executor._Execution, "_reread", blind)
+    patch(Checkpoint, "_reread", blind)
 
 
 def give_an_event_only_to_runs_that_wait_for_it_now(patch, world):
     owed_to = keyed_events.owed_to
 
     def recent(connection, run, keep):
-        waiting_since = dataclasses.replace(run, created_at=run.entered_at, earlier=None)
+        waiting_since = dataclasses.replace(run, created_at=run.entered_at, restart=RestartState())
         return owed_to(connection, waiting_since, keep)
 
     patch(keyed_events, "owed_to", recent)
@@ -69,20 +71,20 @@ def drop_an_event_that_a_visit_left_over(patch, world):
 
 
 def run_finished_children_again(patch, world):
-    patch(restarts.Spawn, "_copy", restarts.Spawn._continue)
+    patch(Spawn, "_copy", Spawn._continue)
 
 
 def commit_the_session_apart_from_the_checkpoint(patch, world):
-    def apart(self, transition, transaction):
-        if transaction and transaction.connection:
-            transaction.commit()
-        return checkpoints.commit(self.database, transition)
+    def apart(self, transition):
+        if self._transaction and self._transaction.connection:
+            self._transaction.commit()
+        return checkpoints.commit(self._database, transition)
 
-    patch(executor._Execution, "_commit", apart)
+    patch(Checkpoint, "_write", apart)
 
 
 def forget_a_crash(patch, world):
-    patch(executor.Attempt, "_after_a_loss", lambda self: None)
+    patch(next_action, "_after_interruption", lambda run, step: None)
 
 
 def take_a_second_click(patch, world):

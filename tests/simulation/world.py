@@ -15,6 +15,7 @@ from celery import Celery
 
 from orchestrator import Orchestrator
 from orchestrator.runtime.observers import Observer
+from orchestrator.testing.environment import Manual
 from orchestrator.worker.executor import execute
 from orchestrator_stores import workers
 from orchestrator_stores.db import schema
@@ -91,7 +92,7 @@ class World(Observer, contextlib.ExitStack):
     def _orchestrator(self, url):
         flows = Orchestrator(Celery(set_as_current=False), url, unknown_code_patience=10)
         engine = flows.engine
-        engine.database, engine.sender, engine.simulated = self.database, self, True
+        self.enter_context(engine.use(Manual(self), self.database))
         engine.observers.append(self)
         make = engine.integration.step_transaction
         engine.integration.step_transaction = lambda *arguments: self._faulty(make(*arguments))
@@ -112,7 +113,7 @@ class World(Observer, contextlib.ExitStack):
 
     def _replace_the_outside(self):
         time = SimpleNamespace(monotonic=lambda: self.now.timestamp(), sleep=lambda _: self.processes.give_way())
-        for module in ("attempt", "engine", "executor"):
+        for module in ("worker.attempt", "worker.checkpoint", "worker.executor", "runtime.outages"):
             self.enter_context(mock.patch(f"orchestrator.{module}.time", time))
         self.enter_context(mock.patch("orchestrator.validation.new_run_id", lambda: str(UUID(int=next(self.numbers)))))
         self.enter_context(mock.patch.object(logging.getLogger("orchestrator"), "disabled", True))

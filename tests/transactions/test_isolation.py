@@ -226,7 +226,7 @@ def test_an_idle_transaction_that_the_database_ends_is_named_and_memory_is_not(f
             idle()
             ctx.hero.status = "late"
         else:
-            flows.engine.before_checkpoint = idle
+            flows.engine.environment.before_checkpoint = idle
 
     run = h.speedrun(begin(work).id)
     assert (run.status, run.error_type) == ("paused", "TransactionLost")

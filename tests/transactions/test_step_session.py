@@ -160,7 +160,7 @@ def test_a_lost_connection_is_a_crash_and_its_checkpoint_never_lands_alone(flows
         backend = ctx.session.scalar(sa.text(own))
 
         def cut():
-            flows.engine.before_checkpoint = None
+            del flows.engine.environment.before_checkpoint
             with engine.connect() as connection:
                 connection.exec_driver_sql(kill.format(backend))
 
@@ -168,7 +168,7 @@ def test_a_lost_connection_is_a_crash_and_its_checkpoint_never_lands_alone(flows
             cut()
             write(ctx)
         elif ctx.attempt == 1:
-            flows.engine.before_checkpoint = cut
+            flows.engine.environment.before_checkpoint = cut
 
     run = begin(work)
     assert (h.speedrun(run.id).status, shop.ledger()) == ("finished", ["attempt 2"])

@@ -39,7 +39,6 @@ class DjangoIntegration(Integration):
     session_hook_may_yield = True
 
     def __init__(self, alias: str) -> None:
-        super().__init__(None)
         self.alias = validation.name(alias, 'django=, the alias of a database such as "default",', ConfigurationError)
         aliases.add(alias)
 
@@ -72,15 +71,6 @@ class DjangoIntegration(Integration):
                 database.empty()
 
     # Callers' transactions.
-
-    def session_in_step(self, ctx: Any) -> None:
-        """Like a write through the ORM, a start in a step joins the `atomic()` block if there is one."""
-
-    def session_of(self, hero: Any) -> None:
-        """A Django model has none."""
-
-    def schema_map(self, session: Any, hero: Any = None) -> None:
-        """Django has no schema maps."""
 
     @contextmanager
     def join(self, database: Database, session: Any, hero: Any = None) -> Iterator[Joined | None]:
@@ -183,9 +173,6 @@ class DjangoIntegration(Integration):
         _ = ctx.hero  # it cannot be loaded from the event loop
         with internals.forgetting_loop():
             return run_to_end(awaitable, timeout, lambda thread: ThreadSensitiveContext(executor=thread))
-
-    def check(self, flow: str, spec: StepSpec) -> str | None:
-        return None
 
 
 def _hero(row: Any) -> Hero:

@@ -27,6 +27,7 @@ from orchestrator.pipelines.language.model import (
     Switch,
 )
 from orchestrator.worker.children import TASK_FLOW
+from orchestrator_stores.engine_state import End
 from orchestrator_stores.enums import Phase
 from orchestrator_stores.records import RunRow
 
@@ -124,8 +125,7 @@ class Compiled:
             return None
         own = [task] if isinstance(task, HandlerTask) else []
         ends = isinstance(run.control.next_move, End)
-        for each in (task.finalize if ends else (*own, *task.pre, *task.post, *task.finalize)
-        ):
+        for each in task.finalize if ends else (*own, *task.pre, *task.post, *task.finalize):
             if self.catalog.handlers.get(each.type) is None:
                 return f"A worker does not have the handler {each.type!r}."
         return None

@@ -9,6 +9,7 @@ from orchestrator.authoring.definition import Code
 from orchestrator.authoring.results import StepResult
 from orchestrator.pipelines import effects
 from orchestrator.pipelines.execution.job import Job
+from orchestrator.runtime.current import active_step
 from orchestrator.worker.context import StepContext
 
 _LONGEST = 10_000
@@ -30,10 +31,10 @@ def with_printed_text(code: Code) -> Code:
             effects.current.reset(token)
         if not done.printed:
             return result
-        if ctx._output is None:
+        if active_step().output is None:
             ctx.record(_text(done, ctx))
             return result
-        if any(made is result for made in ctx._made):  # a handler's own, whose reason is the run's
+        if any(made is result for made in active_step().results_made):  # a handler's own, whose reason is the run's
             return result
         result = result or StepResult("done")
         return replace(result, reason="\n".join(filter(None, (result.reason, _text(done, ctx)))))
@@ -42,4 +43,4 @@ def with_printed_text(code: Code) -> Code:
 
 
 def _text(done: effects.Effects, ctx: StepContext) -> str:
-    return validation.storable(redaction.scrub("\n".join(done.printed), ctx._secrets.texts()), _LONGEST)
+    return validation.storable(redaction.scrub("\n".join(done.printed), active_step().secrets.texts()), _LONGEST)

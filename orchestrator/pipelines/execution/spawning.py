@@ -18,6 +18,8 @@ from orchestrator.pipelines.expressions.evaluation import Scope
 from orchestrator.pipelines.language.layout import Place, Track
 from orchestrator.pipelines.language.model import CeleryTask, Each, Parallel, StepTask, Subflow
 from orchestrator.pipelines.values import shown, weigh
+from orchestrator.runtime.current import active_step
+from orchestrator.runtime.outages import retry_during_outage
 from orchestrator.worker.children import seed_of
 from orchestrator.worker.context import StepContext
 from orchestrator_stores.records import RunRow
@@ -43,7 +45,7 @@ def children(compiled: Compiled, place: Place, job: Job, scope: Scope, ctx: Step
             f"It has {count:,} branches, and the limit is {settings.max_children:,} (max_children). Use batches."
         )
     seeds, room = [], _STATES_PER_SPAWN * settings.max_state_bytes
-    for seed in _branches(compiled, place, job, bindings, ctx._run.options.overrides.queue):
+    for seed in _branches(compiled, place, job, bindings, active_step().run.options.overrides.queue):
         seeds.append(seed)
         if (room := room - len(seed.state)) < 0:
             raise TaskRefused(
@@ -72,7 +74,7 @@ def _subflow(compiled: Compiled, task: Subflow, job: Job, scope: Scope) -> NewRu
     try:
         if target in catalog.handlers.flows:
             return starting.seed_for(engine, target, inputs)
-        return engine.retry_during_outage(lambda: catalog.seed(target, inputs, depth=job.depth + 1))
+        return retry_during_outage(lambda: catalog.seed(target, inputs, depth=job.depth + 1))
     except (InvalidInput, InvalidTransition, UnknownFlow) as error:
         if target in engine.registry.flows and target not in catalog.handlers.flows and type(error) is UnknownFlow:
             raise TaskRefused(

@@ -25,7 +25,9 @@ from orchestrator.pipelines.expressions.evaluation import Scope
 from orchestrator.pipelines.language.layout import END, OUTPUTS, Place, Track
 from orchestrator.pipelines.language.model import Each, HandlerTask, Sleep, StepTask, Switch
 from orchestrator.pipelines.values import as_text
+from orchestrator.runtime.current import active_step
 from orchestrator.worker.context import StepContext
+from orchestrator_stores.engine_state import Next
 from orchestrator_stores.enums import Status
 
 if TYPE_CHECKING:
@@ -123,9 +125,14 @@ class Step:
 
     def join(self, job: Job, ctx: StepContext) -> None:
         """On leaving a task that spawned, for whatever reason."""
-        run, task, attempt = ctx._run, self._task, self._attempt(job, ctx)
+        run, task, attempt = active_step().run, self._task, self._attempt(job, ctx)
         group = run.related.child_group
-        if group is None or not position.spawned_here(run) or group.failed or not isinstance(run.control.next_move, Next):
+        if (
+            group is None
+            or not position.spawned_here(run)
+            or group.failed
+            or not isinstance(run.control.next_move, Next)
+        ):
             attempt.hooks(task, "finalize")
             return
         with attempt.finalizing_failures(task):
@@ -143,7 +150,7 @@ class Step:
 
     def unwind(self, job: Job, ctx: StepContext) -> None:
         """After a failure or a cancel: `finalize` of the switches that the run was in, innermost first."""
-        ending = ctx._run.cleanup.ending
+        ending = active_step().run.cleanup.ending
         if not ending or ending.status == Status.FINISHED:
             return
         stopped = self._track.places[ending.place.step]
@@ -169,26 +176,26 @@ class Step:
         return task
 
     def _attempt(self, job: Job, ctx: StepContext, prefix: str = "") -> Attempt:
-        began, timeout = time.monotonic(), ctx._run.timeout
+        began, timeout = time.monotonic(), active_step().run.timeout
 
         def wait(awaitable: Awaitable[Any]) -> Any:
             left = timeout and max(timeout - (time.monotonic() - began), 0)
-            return ctx._engine.integration.run_async(ctx, awaitable, left)
+            return active_step().engine.integration.run_async(ctx, awaitable, left)
 
         catalog = self._compiled.catalog
 
         def find_secret(name: str) -> str:
             value = secrets.require(catalog.handlers.find_secret, name)
-            ctx._secrets.add(secrets.forms(value))
+            active_step().secrets.add(secrets.forms(value))
             return value
 
         if self._compiled.credentials:
-            ctx._secrets.add(self._compiled.credentials)
+            active_step().secrets.add(self._compiled.credentials)
         scope = Scope(job.names, ctx.now, catalog.limits, find_secret)
         return Attempt(catalog.handlers, scope, lambda place: HookContext(ctx, prefix + place) if place else ctx, wait)
 
     def _begin(self, job: Job, ctx: StepContext) -> tuple[Attempt, str | None]:
-        joblog.task_started(ctx._run)
+        joblog.task_started(active_step().run)
         attempt = self._attempt(job, ctx)
         return attempt, self._label(attempt.scope, ctx)
 
@@ -196,7 +203,7 @@ class Step:
         """On one line, since the lines after it in the history's `detail` are what the task printed."""
         if not self._task.label:
             return None
-        text = redaction.scrub(as_text(scope.render(self._task.label)), ctx._secrets.texts())
+        text = redaction.scrub(as_text(scope.render(self._task.label)), active_step().secrets.texts())
         return " ".join(credentials.in_label(validation.storable(text, _LABEL_LENGTH)).splitlines())
 
     def _wake(self, job: Job, ctx: StepContext, result: Any, label: str | None) -> StepResult:
@@ -213,7 +220,7 @@ class Step:
                 self._finalize_outwards(job, ctx, switch.within)
 
     def _has_outputs(self, ctx: StepContext) -> bool:
-        ending = ctx._run.cleanup.ending
+        ending = active_step().run.cleanup.ending
         return bool(self._compiled.pipeline.outputs) and (not ending or ending.status == Status.FINISHED)
 
     def _hand_on(self, job: Job, ctx: StepContext, result: Any) -> None:
@@ -238,7 +245,7 @@ class Step:
 
 def _visit_key(ctx: StepContext) -> str:
     """A restart keeps it, unless the operator names a step."""
-    return position.idempotency_key(ctx._run, ctx._run.visit, 0, None)
+    return position.idempotency_key(active_step().run, active_step().run.visit, 0, None)
 
 
 def _conclude(attempt: Attempt, task: StepTask, result: Any) -> None:
@@ -251,5 +258,5 @@ def _conclude(attempt: Attempt, task: StepTask, result: Any) -> None:
 
 def _labelled(ctx: StepContext, result: StepResult, label: str | None) -> StepResult:
     """The history keeps a result's reason as its entry's `detail`."""
-    ctx._made.remove(result)
+    active_step().results_made.remove(result)
     return replace(result, reason=label)

@@ -7,7 +7,7 @@ no run has. Its copy, held or used, is what keeps it from getting that event aga
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa

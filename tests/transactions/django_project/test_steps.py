@@ -162,7 +162,7 @@ def test_a_connection_that_died_while_idle_costs_no_attempt(begin, status, atomi
 @pytest.mark.parametrize("moment", ["in the step", "at the checkpoint"])
 def test_a_connection_that_dies_in_an_atomic_step_is_a_crash(h, begin, moment):
     def cut():
-        flows.engine.before_checkpoint = None
+        del flows.engine.environment.before_checkpoint
         cut_connection()
 
     def work(ctx):
@@ -171,7 +171,7 @@ def test_a_connection_that_dies_in_an_atomic_step_is_a_crash(h, begin, moment):
             cut()
             write(ctx, "more")
         elif ctx.attempt == 1:
-            flows.engine.before_checkpoint = cut
+            flows.engine.environment.before_checkpoint = cut
 
     run = begin(work, atomic=True)
     assert (h.speedrun(run.id).status, ledger()) == ("finished", ["attempt 2"])

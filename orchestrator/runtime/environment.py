@@ -1,0 +1,44 @@
+"""What differs between production and the test harness. No other code asks which of the two it runs in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from orchestrator_stores.records import RunRow
+from orchestrator_stores.workers import WorkerRow
+from orchestrator_tasks.messages import Probe, StepMessage
+
+
+class MessageSender(Protocol):
+    def send(self, messages: Sequence[StepMessage | Probe]) -> int:
+        """Returns how many were sent before the first failure."""
+
+    def send_promptly(self, messages: Sequence[StepMessage]) -> None:
+        """Like `send`, but holds the caller up only briefly if the broker is away."""
+
+
+class Environment(Protocol):
+    sender: MessageSender
+    reaches_workers: bool  # whether a message that is sent from this process can reach a worker
+
+    def is_eager(self) -> bool:
+        """True if the application runs its tasks where they are called, and so may have no worker for a run."""
+
+    def wait_for_run(self, run: RunRow, waited: float, left: float) -> None:
+        """Return when the run may have ended, and within `left` seconds. The caller has `waited` for it so far."""
+
+    def wait_for_leases(self) -> None:
+        """Return once every living worker has had time to renew its lease."""
+
+    def missing_worker(self, queue: str, live: Sequence[WorkerRow]) -> str | None:
+        """Why no worker can take a run from this queue, if none can."""
+
+    def throttle(self, interval: float) -> float:
+        """The seconds to leave between two queries that production makes once in `interval`."""
+
+    def submit(self, function: Callable[[], None]) -> None:
+        """Call a function of the application's that may hang."""
+
+    def before_checkpoint(self) -> None:
+        """Called between a step's code and its checkpoint."""

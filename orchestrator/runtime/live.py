@@ -1,0 +1,42 @@
+"""The environment of production: a broker, real time and threads."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from orchestrator.runtime import stalls
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.environment import MessageSender
+from orchestrator_stores.records import RunRow
+from orchestrator_stores.workers import WorkerRow
+from orchestrator_tasks.publisher import Publisher
+
+
+class Live:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.sender: MessageSender = Publisher(engine.app, engine.observers.publish_failed, engine.private_queue)
+        self.reaches_workers = engine.private_queue is None
+
+    def is_eager(self) -> bool:
+        return bool(self._engine.app.conf.task_always_eager)
+
+    def wait_for_run(self, run: RunRow, waited: float, left: float) -> None:
+        time.sleep(min(0.005 + waited / 20, 0.25, left))
+
+    def wait_for_leases(self) -> None:
+        time.sleep(2 * self._engine.settings.heartbeat + 1)
+
+    def missing_worker(self, queue: str, live: Sequence[WorkerRow]) -> str | None:
+        return stalls.unserved(self._engine, queue, live)
+
+    def throttle(self, interval: float) -> float:
+        return interval
+
+    def submit(self, function: Callable[[], None]) -> None:
+        threading.Thread(target=function, name="orchestrator-schedule", daemon=True).start()
+
+    def before_checkpoint(self) -> None:
+        pass
