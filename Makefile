@@ -20,14 +20,14 @@ test-drivers: $(VENV)/.dev $(VENV)/other-drivers
 # MySQL itself in place of MariaDB. TEST_MYSQLD names its program.
 test-mysql: $(VENV)/.dev
 	$(BIN)/python -m tests.rig.with_mysql $(BIN)/python -m pytest -n 4 --dist loadfile -k mysql \
-		$(or $(ARGS),tests/stores tests/transactions/test_step_session.py tests/transactions/test_joining.py)
+		$(or $(ARGS),tests/stores tests/runtime/transactions/test_step_session.py tests/runtime/transactions/test_joining.py)
 
 # The tests on real workers, with the oldest Celery that is supported. FULL=1 runs all of them, at their usual sizes.
 ifeq ($(FULL),1)
-ON_WORKERS := tests/recovery tests/chaos $(wildcard tests/*/test_*on_workers.py) tests/features/test_task_children.py
+ON_WORKERS := tests/system tests/chaos tests/worker/test_task_children.py
 else
-ON_WORKERS := tests/recovery/test_headers.py tests/recovery/test_celery_settings.py tests/recovery/test_embedded.py \
-	tests/recovery/test_platforms.py::test_pools_and_databases tests/features/test_task_children.py
+ON_WORKERS := tests/system/test_headers.py tests/system/test_celery_settings.py tests/system/test_embedded.py \
+	tests/system/test_platforms.py::test_pools_and_databases tests/worker/test_task_children.py
 endif
 test-old-celery: $(VENV)/.dev $(VENV)/old-celery
 	FULL= PYTHONPATH=$(abspath $(VENV)/old-celery) $(BIN)/python -m pytest -n 4 --dist worksteal $(or $(ARGS),$(ON_WORKERS))

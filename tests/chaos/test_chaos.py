@@ -3,7 +3,7 @@ import sqlalchemy as sa
 from tests.chaos import audit
 from tests.chaos.faults import FAULTS
 from tests.chaos.storm import Storm
-from tests.recovery.deployment import QUICK
+from tests.system.deployment import QUICK
 
 
 def test_every_kind_of_fault_leaves_each_step_booked_once(redis_server, postgres_server):

@@ -1,9 +1,0 @@
-"""What the workers of these tests load."""
-
-from celery import Celery
-
-from orchestrator import Orchestrator
-from tests.console.shop import register
-
-app = Celery("shop")
-flows = register(Orchestrator(app))

@@ -1,0 +1,9 @@
+"""What the workers of these tests load."""
+
+from celery import Celery
+
+from orchestrator import Orchestrator
+from tests.web.console.shop import register
+
+app = Celery("shop")
+flows = register(Orchestrator(app))
