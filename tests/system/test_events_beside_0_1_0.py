@@ -7,7 +7,7 @@ import sys
 import pytest
 import sqlalchemy as sa
 
-from orchestrator import delivery
+from orchestrator.runtime import delivery
 from orchestrator.testing import Harness
 from tests.compatibility import billing, release
 
