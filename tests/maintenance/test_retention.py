@@ -110,7 +110,7 @@ def test_an_event_is_kept_for_its_day_however_short_the_age(flows, each, rows):
     assert rows("events") == 0
 
 
-@pytest.mark.parametrize(("settings", "left"), [({}, 4), ({"retention": 7 * DAY}, 2)])
+@pytest.mark.parametrize(("flow_settings", "left"), [({}, 4), ({"retention": 7 * DAY}, 2)])
 def test_workers_delete_runs_only_under_the_retention_setting(flows, h, Tree, rows, left):
     flows.start_many([Tree(depth=1), Tree(depth=1, holds=True)])
     h.advance(6 * DAY)

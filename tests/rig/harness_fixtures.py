@@ -22,7 +22,7 @@ def _kept_databases():
 
 
 @pytest.fixture
-def settings():
+def flow_settings():
     return {}
 
 
@@ -33,8 +33,8 @@ def app():
 
 
 @pytest.fixture
-def flows(app, settings, tmp_path):
-    return Orchestrator(app, f"sqlite:///{tmp_path}/unused.db", **settings)
+def flows(app, flow_settings, tmp_path):
+    return Orchestrator(app, f"sqlite:///{tmp_path}/unused.db", **flow_settings)
 
 
 def _harness(flows, url):

@@ -479,7 +479,7 @@ class Unregistered(Flow):
     def only(self, ctx): ...
 
 
-@pytest.mark.parametrize("settings", [{"max_children": 3}])
+@pytest.mark.parametrize("flow_settings", [{"max_children": 3}])
 @pytest.mark.parametrize(
     ("spawn", "complaint"),
     [

@@ -11,7 +11,7 @@ from tests.system.cluster import FULL
 
 
 @pytest.fixture
-def settings():
+def flow_settings():
     return {"max_state_bytes": 120_000}
 
 
