@@ -75,15 +75,15 @@ class _Call:
 
     def __init__(self, engine: Engine, schedule: Schedule, seen: datetime, due: datetime, began: datetime) -> None:
         self.seen, self.due, self.began = seen, due, began
-        self.seed: futures.Future[NewRun] = futures.Future()
+        self.new_run: futures.Future[NewRun] = futures.Future()
         engine.environment.submit(lambda: self._run(engine, schedule))
-        futures.wait([self.seed], _CALL_PATIENCE)
+        futures.wait([self.new_run], _CALL_PATIENCE)
 
     def _run(self, engine: Engine, schedule: Schedule) -> None:
         try:
-            self.seed.set_result(seed_for(engine, schedule.make(self.due)))
+            self.new_run.set_result(seed_for(engine, schedule.make(self.due)))
         except (Exception, SystemExit) as error:
-            self.seed.set_exception(error)
+            self.new_run.set_exception(error)
 
 
 class Scheduler:
@@ -161,9 +161,9 @@ class Scheduler:
                 _skip(connection, row, busy, due, now)
                 return True
         call = self._calls.pop(key, None)
-        if call is None or (call.seed.done() and call.seen != seen):
+        if call is None or (call.new_run.done() and call.seen != seen):
             call = _Call(engine, schedule, seen, due, now)
-        if call.seed.done():
+        if call.new_run.done():
             run, error = self._make(schedule, call, now)
         else:
             self._calls[key] = call
@@ -188,7 +188,7 @@ class Scheduler:
         try:
             # In an empty context: a scheduled run takes no headers from whoever fires it.
             fields: dict[str, Any] = {"schedule": schedule.name, "scheduled_for": call.due}
-            return contextvars.Context().run(new_run, self._engine, call.seed.result(), now, **fields), None
+            return contextvars.Context().run(new_run, self._engine, call.new_run.result(), now, **fields), None
         except DatabaseUnavailable:
             raise
         except (Exception, SystemExit) as error:

@@ -23,7 +23,7 @@ from orchestrator_stores.runs import due, pruning
 from orchestrator_tasks.worker import Worker
 
 _EXPLAIN_EVERY = 10.0
-_TIDY_EVERY = 60.0
+_DELETE_EVERY = 60.0
 _EVENTS_EVERY = 3600.0
 
 
@@ -62,11 +62,11 @@ class Sweeper:
                 # Workers with older code may open such waits for as long as a deploy lasts.
                 woken = deployed_events.wake_outdated(engine)
                 self._events_every = 0.0 if woken else min(max(2 * self._events_every, 5.0), _EVENTS_EVERY)
-        with self._stage("tidy up"):
-            if self._worker.connected and self._every("tidy", _TIDY_EVERY):
+        with self._stage("delete what has expired"):
+            if self._worker.connected and self._every("delete", _DELETE_EVERY):
                 recovery.resume_parked(engine, self._lease.queues, self._worker.name)
                 if delete_expired(engine):
-                    del self._last["tidy"]
+                    del self._last["delete"]
         return more
 
     @contextlib.contextmanager

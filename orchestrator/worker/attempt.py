@@ -334,11 +334,11 @@ class Attempt:
         ):
             self.error = error
             return rolled_back(error, hook)
-        self.error, fault = error, error_info(error)
+        self.error, info = error, error_info(error)
         if isinstance(error, StepMisuse | StateError) or (hook == HookName.LOAD and not isinstance(error, StepTimeout)):
             cause_text = (
-                fault.message if isinstance(error, StepMisuse | StateError) else f"Loading the state raised {fault}."
+                info.message if isinstance(error, StepMisuse | StateError) else f"Loading the state raised {info}."
             )
-            return inputs.NeedsOperator(f"{cause_text} Deploy a fix and resume the run, or cancel it.", fault, hook)
+            return inputs.NeedsOperator(f"{cause_text} Deploy a fix and resume the run, or cancel it.", info, hook)
         not_before = error.retry_after if isinstance(error, RetryLater) else 0.0
-        return inputs.Raised(fault, hook, self.spec.retry.covers(error), not_before=not_before)
+        return inputs.Raised(info, hook, self.spec.retry.covers(error), not_before=not_before)

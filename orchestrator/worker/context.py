@@ -212,8 +212,8 @@ class StepContext:
                 f"{self._where} spawns more than the limit of {most:,} children (max_children). Spawn children that "
                 "each take a batch."
             )
-        seeds = tuple(seed_of(self._engine, child, self._where) for child in chosen)
-        return self._make(StepResult("spawn", children=seeds, limit=limit, on_error=on_error))
+        new_runs = tuple(seed_of(self._engine, child, self._where) for child in chosen)
+        return self._make(StepResult("spawn", children=new_runs, limit=limit, on_error=on_error))
 
     @property
     def _where(self) -> str:

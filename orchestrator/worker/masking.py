@@ -46,13 +46,13 @@ def _mark_arguments(child: RunRow) -> None:
 def _scrubbed(attempt: Attempt, report: inputs.AttemptReport) -> inputs.AttemptReport:
     names, hidden = attempt.secrets.names, attempt.secrets.texts()
 
-    def clean(fault: inputs.ErrorInfo) -> inputs.ErrorInfo:
+    def clean(info: inputs.ErrorInfo) -> inputs.ErrorInfo:
         return inputs.ErrorInfo(
-            fault.type, redaction.scrub(fault.message, hidden), redaction.scrub(fault.traceback or "", hidden)
+            info.type, redaction.scrub(info.message, hidden), redaction.scrub(info.traceback or "", hidden)
         )
 
-    if attempt.error and (clean(fault := error_info(attempt.error)) != fault or _repr_quotes(attempt.error, hidden)):
-        attempt.error = redaction.RedactedError(str(clean(fault))).with_traceback(attempt.error.__traceback__)
+    if attempt.error and (clean(info := error_info(attempt.error)) != info or _repr_quotes(attempt.error, hidden)):
+        attempt.error = redaction.RedactedError(str(clean(info))).with_traceback(attempt.error.__traceback__)
     if attempt.output and attempt.output.output:
         output = redaction.mask(json.loads(attempt.output.output), names, hidden)
         attempt.output = replace(attempt.output, output=json.dumps(output))

@@ -15,7 +15,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator_stores.columns import ServerTime
-from orchestrator_stores.db.database import Database, insert_unless_duplicate
+from orchestrator_stores.db.database import Database, ensure_row
 from orchestrator_stores.db.schema import limits, runs, tickets
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages import inbox
@@ -44,23 +44,20 @@ class Admission:
 
 def admit(database: Database, run: RunRow, bucket: Bucket) -> Admission | None:
     """Join the line, or start if it is this run's turn. None when the attempt has been taken over."""
-    while True:
-        used = {"used_at": database.now()}
-        with database.transaction() as connection:
-            held = connection.execute(sa.select(runs.c.ticket).where(_fenced(run)).with_for_update()).first()
-            if held is None:
-                return None
-            # A deploy may give the step another limit. The run keeps its place in the line that it is in, whose
-            # numbers other steps may still rely on.
-            name = _bucket_of(connection, held.ticket)
-            if name not in (None, bucket.bucket) and (line := _lock(connection, name)):
-                return _admit(connection, run, held.ticket, line, _time(database, connection))
-            locking = limits.update().where(limits.c.bucket == bucket.bucket)
-            if connection.execute(locking.values(asdict(bucket) | used)).rowcount:
-                return _admit(connection, run, held.ticket, bucket, _time(database, connection))
-        # By itself: on MySQL a refused insert keeps a shared lock, and two holders that then update deadlock.
-        with database.connect() as connection:
-            insert_unless_duplicate(connection, limits, asdict(bucket) | used)
+    values = {**asdict(bucket), "used_at": database.now()}
+    with database.transaction() as connection:
+        held = connection.execute(sa.select(runs.c.ticket).where(_fenced(run)).with_for_update()).first()
+        if held is None:
+            return None
+        # A deploy may give the step another limit. The run keeps its place in the line that it is in, whose
+        # numbers other steps may still rely on.
+        name = _bucket_of(connection, held.ticket)
+        line = None if name in (None, bucket.bucket) else _lock(connection, name)
+        while line is None:
+            ensure_row(connection, limits, values)
+            if connection.execute(limits.update().where(limits.c.bucket == bucket.bucket).values(values)).rowcount:
+                line = bucket
+        return _admit(connection, run, held.ticket, line, _time(database, connection))
 
 
 def _fenced(run: RunRow) -> sa.ColumnElement[bool]:

@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 from celery import Celery
 
-from orchestrator import Flow, Orchestrator, step
+from orchestrator import Event, Flow, Orchestrator, step
 from orchestrator.client import actions
 from orchestrator.maintenance import recovery
 from orchestrator.runtime.current import active_step
@@ -126,12 +126,20 @@ def test_an_express_step_is_never_claimed_before_its_task_came(flows, h):
 
 
 def test_an_old_event_is_tidied_once_and_its_dedupe_still_counts(flows, h):
-    assert flows.publish("paid", {"card": "4242"}, key="nobody", dedupe="once")
+    @flows.register
+    class Invoice(Flow):
+        @step(wait_for=Event("paid", key=lambda flow: "a"))
+        def wait(self, ctx):
+            pass
+
+    flows.start(Invoice())
+    assert flows.publish("paid", {"card": "4242"}, key="a", dedupe="once")
+    h.drain()
     database = flows.engine.database
     with database.connect() as connection:
         events.forget(connection, h.now + timedelta(seconds=1))
         assert connection.execute(sa.select(events.events.c.state, events.events.c.payload)).all() == [("old", None)]
-    assert not flows.publish("paid", {"card": "4242"}, key="nobody", dedupe="once")
+    assert not flows.publish("paid", {"card": "4242"}, key="a", dedupe="once")
 
 
 def test_no_message_of_a_long_batch_leaves_when_it_already_counts_as_lost(flows, h, monkeypatch):

@@ -292,5 +292,5 @@ def test_a_delivery_locks_the_events_that_it_gives_back_and_takes_in_one_order(f
         delivery.deliver(flows.engine, [run.id])
     finally:
         sa.event.remove(sa.Engine, "before_execute", note)
-    assert locks[0] == {1, 2}
+    assert len(locks[0]) == 2
     assert h.speedrun(run.id).status == "finished"

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
-from orchestrator.machine import operators
+from orchestrator.machine import inbox
 from tests.simulation.__main__ import main
 from tests.simulation.schedule import play, play_seeded, trace
 from tests.simulation.world import Violation, World
@@ -63,7 +63,7 @@ def test_a_schedule_replays_the_same_whatever_was_played_before(world):
 
 
 def test_the_command_prints_how_to_replay_a_violation(monkeypatch):
-    monkeypatch.setattr(operators, "_mail", lambda draft, message: None)
+    monkeypatch.setattr(inbox, "_signal", lambda builder, message: None)
     result = CliRunner().invoke(main, ["--schedules", "10", "--seed", "4"])
     assert result.exit_code == 1
     assert "10 schedules of seed 4 on sqlite" in result.output
