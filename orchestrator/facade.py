@@ -88,7 +88,13 @@ class Orchestrator:
         engine.registry.built_in[TASK_FLOW] = task_flow(engine)
         engine.registry.sources.append(self._find_pipeline)
         engine.schedule_sources.append(self._pipeline_schedules)
-        Installation(self.app, partial(execute, engine), partial(MaintenanceThreads, engine), self._modules)
+        Installation(
+            self.app,
+            partial(execute, engine),
+            partial(MaintenanceThreads, engine),
+            self._modules,
+            engine.environment.sender.send_events,
+        )
         self.app.flows = self
 
     def _modules(self) -> list[str]:

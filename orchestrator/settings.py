@@ -28,6 +28,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    express: bool = True
     horizon: Seconds = 30
     lease: Seconds = 15
     heartbeat: Seconds = 3

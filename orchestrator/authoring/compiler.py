@@ -59,7 +59,7 @@ def compile_flow(cls: type[Flow], bounds: Callable[[], Bounds]) -> Definition:
         first=sequence[0],
         codec=FlowCodec(cls, version, bounds),
         queue=None if queue is None else validation.name(queue, f"{name}'s queue", DefinitionError),
-        express=_instance(options.get("express", False), bool, f"{name}'s express"),
+        express=_instance(options["express"], bool, f"{name}'s express") if "express" in options else None,
         needs_hero=_instance(options.get("needs_hero", True), bool, f"{name}'s needs_hero"),
         upgrades=upgrade is not None,
         cancel_if=cancel_if and _method(cancel_if, f"{name}.cancel_if"),

@@ -99,7 +99,7 @@ class Definition:
     first: str
     codec: Codec
     queue: str | None = None
-    express: bool = False
+    express: bool | None = None  # None leaves it to the setting
     needs_hero: bool = True
     upgrades: bool = False
     cancel_if: Code | None = None
@@ -120,6 +120,11 @@ class Definition:
     @cached_property
     def compensable(self) -> list[str]:
         return [name for name, spec in self._by_any_name.items() if "compensate" in spec.hooks]
+
+    @cached_property
+    def first_limit_key(self) -> Callable[[Any], Any] | None:
+        """The key function of the first step whose limit has one."""
+        return next((spec.limit.key for spec in self.steps.values() if spec.limit and spec.limit.key), None)
 
     @cached_property
     def signals(self) -> dict[str, Signal]:

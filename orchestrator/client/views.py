@@ -80,5 +80,5 @@ def current_entry(run: RunRow) -> HistoryEntry | None:
     entry.tick, entry.attempt, entry.started_at = run.tick, run.attempt, run.due_at
     if run.status is Status.RUNNING:
         entry.outcome, entry.started_at = "running", run.claimed_at
-        entry.worker, entry.task_id = run.worker, run.task_id
+        entry.worker, entry.task_id = run.worker, run.celery_task_id
     return history_entry(entry)

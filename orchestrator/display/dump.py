@@ -71,7 +71,7 @@ def describe(definition: Definition) -> dict[str, Any]:
     return {
         "name": definition.name,
         "version": definition.version,
-        "express": definition.express,
+        "express": definition.express is not False,
         "steps": steps,
     }
 

@@ -77,7 +77,7 @@ class TransitionBuilder:
         run = self.run
         if error:
             details.update(error=str(error), error_type=error.type, traceback=error.traceback)
-        details.update(tick=run.tick, attempt=run.attempt, worker=run.worker, task_id=run.task_id)
+        details.update(tick=run.tick, attempt=run.attempt, worker=run.worker, task_id=run.celery_task_id)
         self.record("attempt", outcome, hook=hook, started_at=run.claimed_at, **details)
 
     def post(self, run_id: str, kind: InboxKind, payload: Payload | None = None) -> None:

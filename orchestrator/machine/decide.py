@@ -64,12 +64,12 @@ def first(run: RunRow, now: datetime, rules: Rules, definition: Definition, arri
     return builder.finish().run
 
 
-def claim_next_step(transition: Transition, now: datetime, rules: Rules) -> None:
-    """Make the checkpoint also claim the next step, for the same task."""
+def claim_next_step(transition: Transition, now: datetime, rules: Rules, task_id: str, limit: float | None) -> None:
+    """Make the checkpoint also claim the next attempt, as a task with this id and time limit."""
     run = transition.run
     # The clock's estimate can lag, and a claim from before the task came would look lost.
     run.status, run.claimed_at = Status.RUNNING, max(now, transition.before.claimed_at or now)
-    run.timeout = transition.before.timeout  # the task's time limit
+    run.attempt_task_id, run.timeout, run.reason = task_id, limit, None
     schedule_message(run, now, rules)
 
 

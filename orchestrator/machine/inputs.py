@@ -140,6 +140,7 @@ class Lost:
 
     outcome: Literal["crashed", "timeout"]
     why: str
+    certain: bool = False  # it rests on more than a lease, which also lapses while the database is away
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,7 +38,7 @@ def route(run: RunRow, definition: Definition, spec: StepSpec, rules: Rules) -> 
 
 def schedule_message(run: RunRow, now: datetime, rules: Rules) -> None:
     """Set `resend_at` if a message follows the commit. Beyond the horizon, set `send_at` for a sweeper instead."""
-    run.send_at = run.resend_at = None
+    run.send_at = run.resend_at = run.backlog = None
     run.sends = 0
     if run.due_at is None or run.status not in (Status.READY, Status.WAITING):
         return

@@ -36,7 +36,10 @@ def in_process_worker(engine: Engine, concurrency: int) -> Iterator[None]:
             environment.reaches_workers = True
             if engine.private_queue:  # whatever was in the last process's memory is gone
                 for batch in repair.awaiting_messages(engine):
-                    publishing.send(engine, recovery.reserve(engine, batch), in_worker=True)
+                    sent = [run for run in batch if run.resend_at]
+                    publishing.send(engine, recovery.reserve(engine, sent), in_worker=True)
+                while recovery.send_timers(engine):
+                    pass
             try:
                 yield
             finally:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from datetime import datetime
 
 from orchestrator import validation
+from orchestrator.maintenance import processes
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores import workers
 from orchestrator_stores.errors import OrchestratorError
@@ -50,6 +52,9 @@ class Lease:
             connected=worker.connected or booting,
             since=self._since.timestamp(),
             kill_grace=worker.kill_grace(),
+            capacity=worker.capacity(),
+            machine=processes.this_machine(),
+            pid=os.getpid(),
         )
         row = WorkerRow(self._id, worker.name[:255], self._database.estimate(), listed_at, report)
         with self._database.connect() as connection:

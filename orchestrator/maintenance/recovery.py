@@ -12,13 +12,14 @@ from orchestrator.errors import InvalidTransition
 from orchestrator.machine import position
 from orchestrator.machine.inputs import Lost, Resume
 from orchestrator.machine.missing_code import missing_code
+from orchestrator.maintenance import processes
 from orchestrator.runtime import delivery, logs, publishing
 from orchestrator.runtime.engine import Engine, log
 from orchestrator_stores import workers
 from orchestrator_stores.application import sessions
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.runs import checkpoints, due, queries
+from orchestrator_stores.runs import backlog, checkpoints, due, queries
 from orchestrator_stores.workers import WorkerRow
 
 BATCH = 500
@@ -33,14 +34,31 @@ def reserve(engine: Engine, runs: Sequence[RunRow]) -> list[RunRow]:
     return won
 
 
-def send_timers(engine: Engine) -> int:
-    """Send a batch of the timers that have come within the horizon, and return how many."""
-    until = engine.database.now() + timedelta(seconds=engine.settings.horizon)
-    with engine.database.connect() as connection:
-        found = due.timers(connection, until, BATCH)
-    reserved = reserve(engine, found)
-    publishing.send(engine, reserved, in_worker=True)
-    return len(reserved)
+def send_timers(engine: Engine) -> bool:
+    """Deal with a batch of the timers within the horizon, and refill every window. True if more timers are due.
+
+    Those that are due join the backlog. The others get a countdown if their window has room for one.
+    """
+    database, windows, now = engine.database, engine.environment.windows, engine.database.now()
+    with database.connect() as connection:
+        found = due.timers(connection, now + timedelta(seconds=engine.settings.horizon), BATCH)
+    due_now = [run for run in found if run.send_at and run.send_at <= now]
+    if due_now:
+        backlog.add_stored(database, due_now)
+    for run in backlog.windows(database, now):
+        publishing.refill(engine, run, in_worker=True)
+    sent, full = [], set()
+    for run in found[len(due_now) :]:
+        if (run.queue, run.priority) not in full and windows.needs_count(run):
+            publishing.send(engine, reserve(engine, sent), in_worker=True)
+            publishing.refill(engine, run, from_backlog=False)
+            sent = []
+        if windows.take_countdown(run):
+            sent.append(run)
+        else:
+            full.add((run.queue, run.priority))
+    publishing.send(engine, reserve(engine, sent), in_worker=True)
+    return len(due_now) == BATCH
 
 
 def reserve_overdue(engine: Engine, queues: Collection[str] | None, limit: int) -> list[RunRow]:
@@ -70,8 +88,24 @@ def attempts(engine: Engine) -> list[tuple[RunRow, Lost | None]]:
         known = workers.seen_since(connection, now - timedelta(hours=1))
         running = due.running(connection)
     expiry = now - timedelta(seconds=engine.settings.lease)
+    # One that is also late, since machines that were cloned while running can share their names.
+    late = now - timedelta(seconds=engine.settings.heartbeat + 1)
+    dead = [worker for worker in known if expiry < worker.seen_at < late and processes.has_died(worker.report)]
     holders = {task: worker for worker in known if worker.seen_at > expiry for task in worker.report.tasks}
-    return [(run, _verdict(run, known, holders.get(run.task_id or ""), expiry)) for run in running]
+    return [
+        (run, _died(run, known, dead, expiry) or _verdict(run, known, holders.get(run.task_id or ""), expiry))
+        for run in running
+    ]
+
+
+def _died(run: RunRow, known: Sequence[WorkerRow], dead: Sequence[WorkerRow], expiry: datetime) -> Lost | None:
+    """The attempt is lost if every worker of its name that may have claimed it is known to be dead."""
+    claimed = (run.claimed_at or expiry).timestamp()
+    named = [worker for worker in known if worker.name == run.worker and worker.seen_at > expiry]
+    possible = [worker for worker in named if worker.report.since <= claimed + 1]
+    if possible and all(worker in dead for worker in possible):
+        return Lost("crashed", f"worker {run.worker} died", certain=True)
+    return None
 
 
 def _verdict(run: RunRow, known: Sequence[WorkerRow], holder: WorkerRow | None, expiry: datetime) -> Lost | None:

@@ -12,14 +12,14 @@ from pydantic import BaseModel
 from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
 from orchestrator.maintenance import recovery
-from orchestrator.runtime import delivery, stalls
+from orchestrator.runtime import delivery, publishing, stalls
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.publishing import message_for
 from orchestrator.validation import whole
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.messages import events, inbox
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.runs import checkpoints, due
+from orchestrator_stores.runs import backlog, checkpoints, due
 
 # How many single runs the command line and the HTTP API list, unless they are asked for all.
 LISTED_RUNS = 100
@@ -125,6 +125,7 @@ def _resend(engine: Engine, report: _Repair) -> None:
                 report.unfixable.add(run, "none", run.reason or "")
         if not engine.environment.reaches_workers:  # another process's embedded worker: its sweeper reads the database
             continue
+        batch = [run for run in batch if not run.backlog]  # they wait their turn, and nothing is lost
         if not report.dry_run:
             # Only timers are marked as sent. Marking the others would make the sweepers wait longer for them.
             batch = [run for run in batch if run.resend_at] + recovery.reserve(engine, [r for r in batch if r.send_at])
@@ -139,6 +140,9 @@ def _resend(engine: Engine, report: _Repair) -> None:
             else:
                 failed = "The broker did not take its message. Workers will send it once they are connected."
                 report.unfixable.add(run, "none", failed)
+    if not report.dry_run:
+        for run in backlog.windows(engine.database, engine.database.now()):
+            publishing.refill(engine, run, in_worker=True)
 
 
 def _deliver(engine: Engine, report: _Repair) -> None:

@@ -22,6 +22,7 @@ from orchestrator_stores.messages import events
 from orchestrator_stores.runs import due, pruning
 from orchestrator_tasks.worker import Worker
 
+_SHORTEST_PAUSE = 0.1
 _EXPLAIN_EVERY = 10.0
 _DELETE_EVERY = 60.0
 _EVENTS_EVERY = 3600.0
@@ -35,13 +36,13 @@ class Sweeper:
         self._events_every = 0.0
         self._last: dict[str, float] = {}
 
-    def sweep(self) -> bool:
-        """True when there is more to do at once."""
+    def sweep(self) -> float:
+        """Returns the seconds until the next sweep."""
         engine, settings = self._engine, self._engine.settings
         now = engine.database.now()
         posted = now - timedelta(seconds=settings.sweep_interval)
         horizon = now + timedelta(seconds=settings.horizon)
-        found = due.survey(engine.database, self._lease.queues, now=now, horizon=horizon, posted=posted)
+        found = due.survey(engine.database, self._lease.queues, now=now, posted=posted)
         settled, more = self._lease.settled, False
         with self._stage("recover attempts"):
             if found.running:
@@ -49,7 +50,8 @@ class Sweeper:
         with self._stage("fire schedules"):
             self._scheduler.fire_due()
         with self._stage("send timers"):
-            more = found.timers and self._worker.connected and recovery.send_timers(engine) == recovery.BATCH
+            if found.first_timer and found.first_timer <= horizon and self._worker.connected:
+                more = recovery.send_timers(engine)
         with self._stage("re-send lost messages"):
             self._resender.look(found.overdue)
         with self._stage("deliver messages"):
@@ -67,7 +69,13 @@ class Sweeper:
                 recovery.resume_parked(engine, self._lease.queues, self._worker.name)
                 if delete_expired(engine):
                     del self._last["delete"]
-        return more
+        if more:
+            return 0.01
+        # A timer that found no room for a countdown is sent when it falls due.
+        until_timer = (found.first_timer - now).total_seconds() if found.first_timer else 0
+        if until_timer > 0:
+            return min(max(until_timer, _SHORTEST_PAUSE), settings.sweep_interval)
+        return settings.sweep_interval
 
     @contextlib.contextmanager
     def _stage(self, doing: str) -> Iterator[None]:
@@ -89,9 +97,7 @@ class Sweeper:
     def _recover(self, settled: bool) -> None:
         engine, killed = self._engine, self._worker.killed()
         # Leases change once a heartbeat, and every worker reads all of them.
-        if not killed and not (
-            settled and self._every("recover", engine.settings.heartbeat - engine.settings.sweep_interval / 2)
-        ):
+        if not killed and not self._every("recover", engine.settings.heartbeat - 1.5 * engine.settings.sweep_interval):
             return
         attempts = recovery.attempts(engine)
         # That read may itself have sat through a freeze.
@@ -102,7 +108,7 @@ class Sweeper:
                     late = run.timeout and (now - run.claimed_at).total_seconds() > run.timeout
                     death = Lost("crashed", f"its process on {run.worker} died")
                     recovery.take_over(engine, run, recovery.timed_out(run) if late else death)
-                elif lost and settled:
+                elif lost and (settled or lost.certain):
                     recovery.take_over(engine, run, lost)
                 elif position.is_rerunning(run):
                     continue

@@ -70,17 +70,17 @@ class MaintenanceThreads:
         self._lease.give_up()
 
     def _keep_sweeping(self) -> None:
-        def sweep() -> bool:
+        def sweep() -> float:
             with between_forks():
                 return self._sweeper.sweep()
 
         self._repeat("sweeper", sweep, self._engine.settings.sweep_interval, self._stop_sweeping)
 
-    def _repeat(self, name: str, work: Callable[[], bool | None], interval: float, stop: threading.Event) -> None:
+    def _repeat(self, name: str, work: Callable[[], float | None], interval: float, stop: threading.Event) -> None:
         pause, complaint = min(interval, 0.1), None
         while not stop.wait(pause):
             try:
-                pause, complaint = (0.01 if work() else interval), None
+                pause, complaint = work() or interval, None
             # A flow's validator or delay function may even call `sys.exit`, which would end this thread unseen.
             except (Exception, SystemExit) as error:
                 pause = min(interval, 1.0)

@@ -30,16 +30,18 @@ _FOLLOW_UPS = (InboxKind.SUBSCRIBED, InboxKind.RELEASE_TICKET)
 def move(engine: Engine, connection: sa.Connection, run: RunRow, happened: Input) -> Transition:
     """Decide and write, for a run that the connection has locked."""
     transition = decide(run, happened, engine.database.estimate(), engine.rules, engine.registry.find_exact(run))
+    if transition.run.fence != run.fence:
+        engine.environment.windows.admit(transition.run)
     if not checkpoints.write(connection, transition):
         raise AssertionError(f"Run {run.id} changed while it was locked.")
     return transition
 
 
-def dispatch(engine: Engine, transition: Transition, *, in_worker: bool = False) -> None:
-    """All that follows a transition's commit."""
+def dispatch(engine: Engine, transition: Transition, *, in_worker: bool = False, delivers: bool = True) -> None:
+    """All that follows a transition's commit. Without `delivers`, its inbox messages are left to the caller."""
     with outside_steps():
         publishing.announce(engine, transition, in_worker=in_worker)
-    if transition.messages:
+    if transition.messages and delivers:
         deliver(engine, (message.run_id for message in transition.messages), in_worker=in_worker)
     if position.is_rerunning(transition.before):
         deliver(engine, [transition.run.id], in_worker=in_worker)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
+from orchestrator.runtime.windows import Windows
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.workers import WorkerRow
 from orchestrator_tasks.messages import Probe, StepMessage
@@ -17,10 +18,17 @@ class MessageSender(Protocol):
     def send_promptly(self, messages: Sequence[StepMessage]) -> None:
         """Like `send`, but holds the caller up only briefly if the broker is away."""
 
+    def send_events(self, events: list[dict[str, Any]]) -> None:
+        """Send task events to monitors such as Flower, or drop them."""
+
 
 class Environment(Protocol):
     sender: MessageSender
+    windows: Windows
     reaches_workers: bool  # whether a message that is sent from this process can reach a worker
+
+    def hands_off(self, express: bool | None) -> bool:
+        """Whether a worker goes on to a flow's next attempt itself. `express` is what the flow says, if anything."""
 
     def is_eager(self) -> bool:
         """True if the application runs its tasks where they are called, and so may have no worker for a run."""

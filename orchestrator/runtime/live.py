@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from orchestrator.runtime import stalls
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.environment import MessageSender
+from orchestrator.runtime.windows import Windows
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.workers import WorkerRow
 from orchestrator_tasks.publisher import Publisher
@@ -18,7 +19,11 @@ class Live:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.sender: MessageSender = Publisher(engine.app, engine.observers.publish_failed, engine.private_queue)
+        self.windows = Windows(smallest=16)
         self.reaches_workers = engine.private_queue is None
+
+    def hands_off(self, express: bool | None) -> bool:
+        return self._engine.settings.express if express is None else express
 
     def is_eager(self) -> bool:
         return bool(self._engine.app.conf.task_always_eager)

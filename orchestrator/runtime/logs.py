@@ -49,7 +49,7 @@ class Logs(Observer):
 
     @contextmanager
     def attempt(self, run: RunRow) -> Iterator[None]:
-        scope = _Scope(fields(run), run.task_id)
+        scope = _Scope(fields(run), run.celery_task_id)
         _latest.set(scope)
         token = _current.set(scope)
         try:

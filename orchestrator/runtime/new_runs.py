@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from datetime import datetime
 from typing import Any
 
@@ -12,9 +13,11 @@ from orchestrator.errors import InvalidInput
 from orchestrator.machine.decide import first
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.publishing import message_for
+from orchestrator_stores.columns import digest
 from orchestrator_stores.engine_state import KeyOrigin, Overrides, StartOptions
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.runs import backlog
 from orchestrator_tasks import headers
 
 
@@ -26,9 +29,10 @@ def new_run(
     hero_model: str | None = None,
     exclusive: bool = False,
     origin: KeyOrigin | None = None,
+    batch: str | None = None,
     **fields: Any,
 ) -> RunRow:
-    """`fields` are those of `RunRow`, such as the hero's or the parent's."""
+    """`fields` are those of `RunRow`, such as the hero's. `batch` names the spawn or `start_many` that makes it."""
     definition, run_id = new.definition, fields.pop("id", None) or validation.new_run_id()
     options = StartOptions(origin=origin, exclusive=exclusive, hero_model=hero_model)
     redacted = tuple(sorted({*definition.redacted, *new.redacted}))
@@ -45,7 +49,20 @@ def new_run(
     if "headers" not in fields:  # a child or a restart inherits them
         placed.headers = _starting_headers(engine, placed)
     placed.headers = headers.merged(placed.headers, headers.decode(new.headers))
+    placed.turn_key = _turn_key(placed, definition, batch)
+    engine.environment.windows.admit(placed)
     return placed
+
+
+def _turn_key(run: RunRow, definition: Definition, batch: str | None) -> str | None:
+    """What the run takes turns by in a backlog: its `fair_key`, else its limit's key, else its batch."""
+    key = run.fair_key
+    if key is None and definition.first_limit_key:
+        # A key that needs what a later step sets is no error: that step's attempt asks for it again.
+        with contextlib.suppress(Exception):
+            key = str(definition.first_limit_key(definition.codec.load(run.state or "", run.version)))
+    key = key or batch
+    return None if key is None else digest(key)[: backlog.KEY_LENGTH]
 
 
 def _starting_headers(engine: Engine, run: RunRow) -> str | None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Iterable, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from orchestrator.machine.routing import resend_time
 from orchestrator.runtime.engine import Engine, log
+from orchestrator.runtime.outages import log_unexpected
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import due
@@ -18,7 +18,6 @@ EAGER_ADVICE = (
     "task_always_eager does not run flows. In a test, start them inside `with Harness(flows) as h:` and call "
     "`h.drain()`. Otherwise start a worker, or stay inside `with flows.worker():`."
 )
-_SENT_TOGETHER = 100
 _warned_of_eager: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -43,11 +42,25 @@ def reserve(engine: Engine, runs: Sequence[RunRow]) -> list[RunRow]:
     return due.mark_sent(engine.database, runs, lambda run: resend_time(run, now, engine.settings))
 
 
+def refill(engine: Engine, run: RunRow, *, from_backlog: bool = True, in_worker: bool = False) -> int:
+    """Count this run's window, and send as much of its backlog as there is room for. Returns how many that was."""
+    if not engine.environment.reaches_workers:
+        return 0
+    try:
+        found = reserve(
+            engine, engine.environment.windows.next_to_send(engine.database, run, from_backlog=from_backlog)
+        )
+    except DatabaseUnavailable as error:
+        log_unexpected(engine, f"send the backlog of the queue {run.queue!r}", error)
+        return 0
+    send(engine, found, in_worker=in_worker)
+    return len(found)
+
+
 def announce(engine: Engine, transition: Transition, *, in_worker: bool = False) -> None:
-    run = transition.run
     engine.observers.committed(transition)
-    if run.resend_at and run.fence != transition.before.fence:
-        send(engine, [run], in_worker=in_worker)
+    if transition.run.fence != transition.before.fence:
+        _send_new(engine, [transition.run], in_worker)
     if transition.children:
         announce_start(engine, transition.children, in_worker=in_worker)
 
@@ -59,12 +72,14 @@ def announce_start(engine: Engine, runs: Sequence[RunRow], *, in_worker: bool = 
     if not in_worker and engine not in _warned_of_eager and engine.environment.is_eager():
         _warned_of_eager.add(engine)
         log.warning(EAGER_ADVICE)
-    due_soon = [run for run in runs if run.resend_at]
-    for first in range(0, len(due_soon), _SENT_TOGETHER):
-        some = due_soon[first : first + _SENT_TOGETHER]
-        # A message that leaves after its run's `resend_at` is taken for lost, so a long batch puts that time off.
-        soon = engine.database.estimate() + timedelta(seconds=engine.settings.resend_after / 2)
-        if len(due_soon) > _SENT_TOGETHER and any(run.resend_at and run.resend_at < soon for run in some):
-            with contextlib.suppress(DatabaseUnavailable):
-                some = reserve(engine, some)
-        send(engine, some, in_worker=in_worker)
+    _send_new(engine, runs, in_worker)
+
+
+def _send_new(engine: Engine, runs: Sequence[RunRow], in_worker: bool) -> None:
+    send(engine, [run for run in runs if run.resend_at], in_worker=in_worker)
+    windows, to_count = engine.environment.windows, {}
+    for run in runs:
+        if run.backlog or ((run.queue, run.priority) not in to_count and windows.needs_count(run)):
+            to_count[run.queue, run.priority] = run
+    for run in to_count.values():
+        refill(engine, run, from_backlog=run.backlog is not None, in_worker=in_worker)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from orchestrator.runtime.environment import MessageSender
+from orchestrator.runtime.windows import Windows
 from orchestrator.worker.attempt import ProcessDeath
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.workers import WorkerRow
@@ -15,8 +16,13 @@ class Manual:
 
     def __init__(self, sender: MessageSender) -> None:
         self.sender = sender
+        self.windows = Windows(smallest=10**9)
         self.reaches_workers = True
         self.crashes_next_step = False
+
+    def hands_off(self, express: bool | None) -> bool:
+        """Only a flow that asks for it, so that a test can stop between any two attempts."""
+        return bool(express)
 
     def is_eager(self) -> bool:
         return False

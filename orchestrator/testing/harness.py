@@ -8,7 +8,7 @@ import itertools
 import tempfile
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Self
+from typing import Any, Self
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import InvalidInput
@@ -28,8 +28,8 @@ from orchestrator_stores.errors import ConfigurationError
 from orchestrator_stores.runs import due
 from orchestrator_stores.workers import Report, WorkerRow
 from orchestrator_tasks.messages import Probe, StepMessage
-from orchestrator_tasks.step_task import run_here
 from orchestrator_tasks.time_limits import with_default_timeout
+from orchestrator_tasks.tracing import run_here
 
 _WORKER = "harness"
 
@@ -153,12 +153,12 @@ class Harness:
     def deliver(self, message: StepMessage) -> None:
         """Hand a message to a worker now, whether or not it is due or has been delivered before."""
         try:
-            outcome = run_here(self._engine.app, message, _WORKER)
+            outcomes = run_here(self._engine.app, message, _WORKER)
         except ProcessDeath:
             self._recover_at = self.now + timedelta(seconds=self._engine.settings.lease)
             self._report(self.now + timedelta(microseconds=1))
         else:
-            self.errors += [outcome.error] if outcome.error else []
+            self.errors += [outcome.error for outcome in outcomes if outcome.error]
 
     def send(self, messages: Sequence[StepMessage | Probe]) -> int:
         for message in messages:
@@ -171,6 +171,9 @@ class Harness:
 
     def send_promptly(self, messages: Sequence[StepMessage]) -> None:
         self.send(messages)
+
+    def send_events(self, events: list[dict[str, Any]]) -> None:
+        """There is no monitor."""
 
     def _report(self, listed_at: datetime) -> None:
         with self._engine.database.connect() as connection:

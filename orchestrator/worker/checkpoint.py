@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
+from functools import partial
 
 import sqlalchemy as sa
 
 from orchestrator.authoring.definition import Definition
 from orchestrator.machine import inputs
-from orchestrator.machine.decide import claim_next_step, decide
+from orchestrator.machine.decide import decide
 from orchestrator.machine.next_action import pending_hook
 from orchestrator.runtime.engine import Engine, log
 from orchestrator.runtime.faults import error_info
 from orchestrator.runtime.new_runs import arrival_of
 from orchestrator.runtime.outages import retry_during_outage
+from orchestrator.worker.handoff import HandOff
 from orchestrator.worker.rollbacks import rolled_back
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db.outages import cause_of, is_disk_full, refuses_writes
 from orchestrator_stores.enums import HookName
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.records import RunRow, Transition
-from orchestrator_stores.runs import checkpoints, due
+from orchestrator_stores.runs import checkpoints, claims, due
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded
 
 _REFUSALS = 10
@@ -30,54 +31,59 @@ _INTERRUPTIONS = (DatabaseUnavailable, sa.exc.SQLAlchemyError, SoftTimeLimitExce
 
 
 class Checkpoint:
-    """`transaction` is the step's own, if it has written. `goes_on` says whether to claim the next step too."""
+    """`transaction` is the step's own, if it has written. After `commit`, `claimed` is the other run that it claimed, if any."""
 
     def __init__(
         self,
         engine: Engine,
+        handoff: HandOff,
         definition: Definition | None,
         report: inputs.AttemptReport,
         output: inputs.AttemptOutput | None = None,
         transaction: StepTransaction | None = None,
-        goes_on: Callable[[Transition], bool] | None = None,
     ) -> None:
         self._engine, self._database, self._definition = engine, engine.database, definition
-        self._report, self._output, self._transaction, self._goes_on = report, output, transaction, goes_on
+        self._report, self._output, self._transaction, self._handoff = report, output, transaction, handoff
+        self._turn: claims.Turn | None = None
+        self.claimed: RunRow | None = None
         self._failures = self._refusals = 0
 
     def commit(self, run: RunRow) -> Transition | None:
         """The transition that was committed, or None if the attempt has been taken over."""
         doubtful: Transition | None = None  # it may have been committed, with only the answer lost
+        doubtful_turn: claims.Turn | None = None
         while True:
             transition = self._decide(run)
             self._engine.observers.checkpointing(transition)
             try:
                 if self._write(transition):
+                    self.claimed = self._turn.claimed if self._turn else None
                     return transition
             except _INTERRUPTIONS as error:
-                doubtful = transition
+                doubtful, doubtful_turn = transition, self._turn
                 self._after_failure(run, error)
             fresh = self._reread(run)
             if fresh is None or fresh.fence != run.fence:
                 # Only this task's own checkpoint leaves its id on the next fence.
                 landed = fresh and doubtful and (fresh.fence, fresh.task_id) == (doubtful.run.fence, run.task_id)
+                if landed and doubtful_turn:
+                    self.claimed = retry_during_outage(partial(claims.find_turn, self._database, doubtful_turn))
                 return doubtful if landed else None
             run = fresh
 
     def _decide(self, run: RunRow) -> Transition:
         now, rules, definition = self._database.estimate(), self._engine.rules, self._definition
         transition = decide(run, self._report, now, rules, definition, self._output)
-        if definition is None or self._output is None:
-            return transition
-        if arrival := arrival_of(transition.run, definition, now):
+        if self._output is None:
+            definition = None
+        if definition and (arrival := arrival_of(transition.run, definition, now)):
             transition = decide(run, self._report, now, rules, definition, self._output, arrival)
-        if self._goes_on and self._goes_on(transition):
-            claim_next_step(transition, now, rules)
+        self._turn = self._handoff.plan(transition, definition, now)
         return transition
 
     def _write(self, transition: Transition) -> bool:
         if self._transaction is None or self._transaction.connection is None:
-            return checkpoints.commit(self._database, transition)
+            return checkpoints.commit(self._database, transition, self._turn)
         with self._database.reporting_outages():
             if not self._transaction.write(transition):
                 return False

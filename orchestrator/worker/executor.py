@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import secrets
 import time
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from orchestrator.authoring.definition import Definition
 from orchestrator.machine import inputs
@@ -17,51 +19,89 @@ from orchestrator.runtime.outages import retry_during_outage
 from orchestrator.worker import bookkeeping, masking
 from orchestrator.worker.attempt import Attempt
 from orchestrator.worker.checkpoint import Checkpoint
-from orchestrator.worker.handoff import may_go_on
+from orchestrator.worker.handoff import HandOff
+from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db.outages import refuses_writes
 from orchestrator_stores.enums import Status
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.records import RunRow, Transition
-from orchestrator_stores.runs import checkpoints
-from orchestrator_tasks.step_task import Outcome, ReceivedStep
+from orchestrator_stores.runs import checkpoints, claims
+from orchestrator_tasks.step_task import HandedOff, Outcome, ReceivedStep
 
 
 def execute(engine: Engine, received: ReceivedStep) -> Outcome:
     return _Execution(engine, received).run()
 
 
+class _Advanced(NamedTuple):
+    transition: Transition | None  # None if the attempt was taken over
+    error: BaseException | None  # for Celery to show
+    claimed: RunRow | None  # another run, whose turn it is
+
+
 class _Execution:
     def __init__(self, engine: Engine, received: ReceivedStep) -> None:
         self.engine, self.database, self.received = engine, engine.database, received
-        self.began = self.step_began = time.monotonic()
+        self.claimant = claims.Claimant(received.worker, received.task_id, secrets.randbits(62), received.timeout)
+        self.handoff = HandOff(engine, received, self.claimant)
+        self.step_began = self.handoff.began
+        self.untold_parent: str | None = None  # it has yet to be told of children that have ended
 
     def run(self) -> Outcome:
         run = self._claim()
-        if run is None:
-            return Outcome("not due")
-        while True:
-            with self.engine.observers.attempt(run):
-                transition, error = self._advance(run)
-                if transition is None:
-                    log.warning("Run %s was taken over or cancelled during %s; its result is dropped", run.id, run.step)
-                    return Outcome("taken over")
-                delivery.dispatch(self.engine, transition, in_worker=True)
-            if transition.run.status is not Status.RUNNING:
-                return _outcome(transition, error)
-            run, self.step_began = transition.run.copy(), time.monotonic()
+        return self._perform(run) if run else Outcome("not due")
+
+    def _perform_next(self, run: RunRow) -> Outcome:
+        self.step_began = time.monotonic()
+        return self._perform(run)
+
+    def _perform(self, run: RunRow) -> Outcome:
+        """One attempt, which is one Celery task. Its outcome names the next, if the checkpoint has claimed one."""
+        with self.engine.observers.attempt(run):
+            transition, error, following = self._advance(run)
+            if transition is None:
+                log.warning("Run %s was taken over or cancelled during %s; its result is dropped", run.id, run.step)
+                self._tell_parent()
+                return Outcome("taken over")
+            if transition.run.status is Status.RUNNING:
+                following = transition.run.copy()
+            elif following:
+                self.engine.environment.windows.note_turn(following)
+            self._dispatch(transition, following)
+        outcome = _outcome(transition, error)
+        if following is None:
+            return outcome
+        message = publishing.message_for(following, following.updated_at)
+        task = HandedOff(following.celery_task_id or "", message, partial(self._perform_next, following))
+        return replace(outcome, following=task)
+
+    def _dispatch(self, transition: Transition, following: RunRow | None) -> None:
+        run = transition.run
+        # A parent cannot go on before its last child has ended, so one delivery serves all that end in a row here.
+        next_is_sibling = following is not None and run.parent_id is not None and following.parent_id == run.parent_id
+        waits = next_is_sibling and run.status is Status.FINISHED and len(transition.messages) == 1
+        delivery.dispatch(self.engine, transition, in_worker=True, delivers=not waits)
+        if waits:
+            self.untold_parent = run.parent_id
+        elif run.status.ended and run.parent_id == self.untold_parent:
+            self.untold_parent = None
+        elif not next_is_sibling:
+            self._tell_parent()
+        keeps_place = run.backlog or (
+            run.resend_at and (run.queue, run.due_at) == (transition.before.queue, run.updated_at)
+        )
+        if following is None and self.handoff.has_backlog and not keeps_place:
+            publishing.refill(self.engine, transition.before, in_worker=True)
+
+    def _tell_parent(self) -> None:
+        parent, self.untold_parent = self.untold_parent, None
+        if parent:
+            delivery.deliver(self.engine, [parent], in_worker=True)
 
     def _claim(self) -> RunRow | None:
-        received, number = self.received, secrets.randbits(62)
+        received, number = self.received, self.claimant.number
         try:
-            run = checkpoints.claim(
-                self.database,
-                received.run_id,
-                received.fence,
-                received.worker,
-                received.task_id,
-                number,
-                received.timeout,
-            )
+            run, self.handoff.has_backlog = claims.claim(self.database, received.run_id, received.fence, self.claimant)
             if run is not None:
                 return run
             run = checkpoints.read_whole(self.database, self.received.run_id)
@@ -70,7 +110,7 @@ class _Execution:
             if refuses_writes(error):
                 time.sleep(1)  # it still answers reads, so the message would come straight back
             run = self._read_after_outage()
-            self.began = self.step_began = time.monotonic()
+            self.handoff.began = self.step_began = time.monotonic()
             if run and (run.status, run.fence, run.claim) == (Status.RUNNING, received.fence, number):
                 return run  # the claim landed, and only its answer was lost
         if run and run.fence == received.fence and (run.resend_at or run.send_at):
@@ -80,38 +120,46 @@ class _Execution:
 
     def _read_after_outage(self) -> RunRow | None:
         """Gives up after a while, for the worker's other tasks. The message is then lost, which a sweeper mends."""
-        while time.monotonic() - self.began < self.engine.settings.lease and not self.received.stopping():
+        while time.monotonic() - self.handoff.began < self.engine.settings.lease and not self.received.stopping():
             with contextlib.suppress(DatabaseUnavailable):
                 return checkpoints.read_whole(self.database, self.received.run_id)
             time.sleep(0.5)
         return None
 
-    def _advance(self, run: RunRow) -> tuple[Transition | None, BaseException | None]:
-        """Take the run's next action and commit it. Also returns the error that Celery should show, if any."""
+    def _advance(self, run: RunRow) -> _Advanced:
+        """Take the run's next action and commit it."""
         engine = self.engine
         definition = retry_during_outage(lambda: engine.registry.find(run))
         if missing := missing_code(definition, run):
-            return Checkpoint(engine, None, missing).commit(run), None
+            return self._commit(run, None, None, missing)
         assert definition is not None
         spec = definition.find(run.step)
         action = next_action(run, spec, run.claimed_at or self.database.estimate())
         if isinstance(action, Bookkeeping):
             report = retry_during_outage(lambda: bookkeeping.perform(action, self.database, run, definition))
             error = bookkeeping.timeout_of(run) if action is Bookkeeping.REPORT_TIMEOUT else None
-            return Checkpoint(engine, definition, report).commit(run), error
+            return self._commit(run, error, definition, report)
         assert spec is not None
-        goes_on = partial(self._goes_on, definition)
         with contextlib.closing(engine.integration.step_transaction(self.database, run, spec)) as transaction:
             attempt = Attempt(engine, run, definition, spec, action, transaction, self.step_began)
             report = masking.perform(attempt)
             if isinstance(report, inputs.Returned | inputs.HookDone | inputs.Raised):
                 engine.environment.before_checkpoint()
             if attempt.output and transaction.used:
-                return Checkpoint(engine, definition, report, attempt.output, transaction, goes_on).commit(run), None
-        return Checkpoint(engine, definition, report, attempt.output, None, goes_on).commit(run), attempt.error
+                return self._commit(run, None, definition, report, attempt.output, transaction)
+        return self._commit(run, attempt.error, definition, report, attempt.output)
 
-    def _goes_on(self, definition: Definition, transition: Transition) -> bool:
-        return may_go_on(transition, definition, time.monotonic() - self.began) and not self.received.stopping()
+    def _commit(
+        self,
+        run: RunRow,
+        error: BaseException | None,
+        definition: Definition | None,
+        report: inputs.AttemptReport,
+        output: inputs.AttemptOutput | None = None,
+        transaction: StepTransaction | None = None,
+    ) -> _Advanced:
+        checkpoint = Checkpoint(self.engine, self.handoff, definition, report, output, transaction)
+        return _Advanced(checkpoint.commit(run), error, checkpoint.claimed)
 
 
 def _outcome(transition: Transition, error: BaseException | None) -> Outcome:

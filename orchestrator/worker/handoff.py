@@ -1,21 +1,63 @@
-"""Says when a worker may go on to a run's next step itself, without a message."""
+"""Chooses what a worker goes on to after an attempt, without a message: the same run, or the next in the backlog."""
 
 from __future__ import annotations
 
+import time
+from datetime import datetime
+from uuid import uuid4
+
 from orchestrator.authoring.definition import Definition
+from orchestrator.machine.decide import claim_next_step
+from orchestrator.runtime.engine import Engine
 from orchestrator_stores.enums import Status
-from orchestrator_stores.records import Transition
+from orchestrator_stores.records import RunRow, Transition
+from orchestrator_stores.runs import backlog
+from orchestrator_stores.runs.claims import Claimant, Turn
+from orchestrator_tasks.step_task import ReceivedStep
 
-_LONGEST = 1.0
+BUDGET = 0.1  # seconds after its message came, past which a worker begins no further attempt
+_MOVES_A_TURN = 16
 
 
-def may_go_on(transition: Transition, definition: Definition, elapsed: float) -> bool:
-    """True if the next step of an express flow is due now and fits in a task that has run for `elapsed` seconds."""
-    before, run = transition.before, transition.run
-    if not definition.express or (run.status, run.due_at, run.queue) != (Status.READY, run.updated_at, before.queue):
-        return False
-    for spec in (definition.find(before.step), definition.find(run.step)):
-        if spec is None or spec.timeout is not None or spec.limit is not None:
+class HandOff:
+    """Serves one message. `has_backlog` is whether its claim saw any run in a backlog."""
+
+    def __init__(self, engine: Engine, received: ReceivedStep, claimant: Claimant) -> None:
+        self._engine, self._received, self._claimant = engine, received, claimant
+        self._windows = engine.environment.windows
+        self.began = time.monotonic()
+        self.has_backlog = False
+
+    def plan(self, transition: Transition, definition: Definition | None, now: datetime) -> Turn | None:
+        """Claim the run's next attempt in the transition, or ask for another run's turn, or neither.
+
+        `definition` is None after an attempt that did not return, whose process may be what is wrong.
+        """
+        before, run = transition.before, transition.run
+        goes_on_here = (run.status, run.due_at, run.queue) == (Status.READY, run.updated_at, before.queue)
+        if definition is None or not self._may_go_on(definition):
+            self._place_message(run, goes_on_here)
+            return None
+        # The pool times the message as a whole, so all its attempts must have the same limit.
+        spec = definition.find(before.step)
+        timeout = (spec and spec.timeout) or before.options.overrides.timeout
+        if goes_on_here and run.timeout == timeout:
+            claim_next_step(transition, now, self._engine.rules, str(uuid4()), self._claimant.timeout)
+            return None
+        self._place_message(run, goes_on_here)
+        if not self.has_backlog or transition.children or self._windows.is_crowded(before):
+            return None
+        return Turn(self._claimant, before, timeout, self._windows.last_place(before), str(uuid4()), now)
+
+    def _may_go_on(self, definition: Definition) -> bool:
+        if not self._engine.environment.hands_off(definition.express) or not self._received.may_hand_off():
             return False
-    # The task's default time limit is counted from its start, and must not cut a later step much shorter.
-    return elapsed < min(_LONGEST, (before.timeout or 100) / 100)
+        # The time limit is counted from the message's start, and must not cut a later attempt much shorter.
+        return time.monotonic() - self.began < min(BUDGET, (self._claimant.timeout or 100) / 100)
+
+    def _place_message(self, run: RunRow, goes_on_here: bool) -> None:
+        """A run's next message takes the place of its last in the window, until the run has had its turn."""
+        if not goes_on_here or run.resend_at is None:
+            self._windows.admit(run)
+        elif self.has_backlog and (time.monotonic() - self.began > BUDGET or run.fence % _MOVES_A_TURN == 0):
+            backlog.add(run)

@@ -50,8 +50,10 @@ class Spawn:
                 "priority": priority,
                 "restart": restart,
                 "control": ControlState(held=self._is_held()),
+                **inherited,
+                **self._place(),
             }
-            self.children.append(new_run(self._engine, new, self._now, **fields, **inherited, **self._place()))
+            self.children.append(new_run(self._engine, new, self._now, batch=parent.id, **fields))
 
     def add_carried(self, group: ChildGroup) -> None:
         """All the children of the spawn that the run was restarted at."""
@@ -111,4 +113,4 @@ class Spawn:
         fields = restarts.fields_after(old, definition, step, (old.id, old.visit) in self._attempted) | self._place()
         fields["control"].held = self._is_held()
         new = restarts.like(old, definition, saved.state)
-        return new_run(self._engine, new, self._now, version=saved.version, **fields)
+        return new_run(self._engine, new, self._now, batch=self._parent.id, version=saved.version, **fields)

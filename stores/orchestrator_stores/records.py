@@ -81,6 +81,10 @@ class RunRow:
     schema_map: str | None = None  # the `schema_translate_map` of its start
     hidden: str | None = None  # redacted values that it was handed by another run
     wait_digest: str | None = None  # of the events that its step waited for when it subscribed
+    attempt_task_id: str | None = None  # of an attempt that was handed off. `task_id` is then that of its message
+    fair_key: str | None = None  # as it was given
+    turn_key: str | None = None  # a digest of whatever it takes turns by
+    backlog: str | None = None  # its place in the backlog, while it is due and has no message
 
     attempts: AttemptState = field(default_factory=AttemptState)
     wait: WaitState = field(default_factory=WaitState)
@@ -90,6 +94,11 @@ class RunRow:
     options: StartOptions = field(default_factory=StartOptions)
     restart: RestartState = field(default_factory=RestartState)
     unknown_keys: dict[str, dict[str, Any]] = field(default_factory=dict)  # that a newer release wrote, by column
+
+    @property
+    def celery_task_id(self) -> str | None:
+        """The id under which Celery and Flower know the latest attempt."""
+        return self.attempt_task_id or self.task_id
 
     def copy(self) -> RunRow:
         """A snapshot, which later changes to this row leave alone."""
@@ -104,7 +113,7 @@ _column_values = attrgetter(*(each.name for each in fields(RunRow) if each.defau
 _GROUP_VALUES = [(kind, attrgetter(*(f"{name}.{each.name}" for each in fields(kind)))) for name, kind in GROUPS.items()]
 
 # What the runs that come from a run take over from it: its children and its restarts.
-INHERITED = ("context", "headers", "schema_map", "hidden")
+INHERITED = ("context", "headers", "schema_map", "hidden", "fair_key")
 
 
 @dataclass(slots=True)
@@ -167,10 +176,10 @@ class Transition:
     notices: list[tuple[str, str]] = field(default_factory=list)  # for listeners: what happened, at which step
 
     @property
-    def touches_only_the_run(self) -> bool:
+    def only_moves_and_posts(self) -> bool:
+        """True if all that it writes is the run's row, history and new inbox messages."""
         return not (
-            self.messages
-            or self.children
+            self.children
             or self.release
             or self.cancel_children
             or self.subscribe

@@ -22,6 +22,9 @@ class Report:
     connected: bool = True  # false once it has lost its broker
     since: float = 0.0  # when it first reported
     kill_grace: float = 0.0  # how long its pool lets a step go on past its timeout
+    capacity: int = 0  # how many messages it runs and prefetches at once
+    machine: str | None = None  # the same for workers that can see each other's processes
+    pid: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ def missing(app: Celery) -> list[str]:
     """The names used here that the installed Celery does not have."""
     used = [
         ("celery._state", getattr(celery, "_state", None), "_get_active_apps"),
+        ("celery.Task", Task, "__trace__"),  # `tracing.py` wraps it
         ("celery.Task", Task, "_get_exec_options"),
         ("celery.Task", app.tasks[STEP_TASK], "__header__"),
         ("celery.app.amqp.Queues", Queues, "_consume_from"),

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from celery import Celery, bootsteps, signals
 
-from orchestrator_tasks import liveness
+from orchestrator_tasks import liveness, tracing
 from orchestrator_tasks.messages import PROBE_TASK, Probe
 from orchestrator_tasks.step_task import Outcome, ReceivedStep, register_step_task
 from orchestrator_tasks.time_limits import apply_default_timeout
@@ -37,11 +37,12 @@ class Installation:
         execute: Callable[[ReceivedStep], Outcome],
         make_background: Callable[[Worker], BackgroundWork],
         modules: Callable[[], Iterable[str]],
+        send_events: Callable[[list[tracing.Event]], None],
     ) -> None:
         self.make_background, self.modules = make_background, modules
         self.worker: Worker | None = None
         self.stopping = mmap.mmap(-1, 1)  # shared with forked children
-        register_step_task(app, execute, lambda: bool(self.stopping[0]))
+        register_step_task(app, execute, lambda: bool(self.stopping[0]), tracing.tracer_attribute(send_events))
         app.task(name=PROBE_TASK, shared=False, Strategy=staticmethod(self._receive_probes))(probe)
         app.steps["worker"].add(_worker_step(self))
         app.steps["consumer"].add(_consumer_step(self))
@@ -74,6 +75,7 @@ def _worker_step(installation: Installation) -> type:
             conf.include = tuple(dict.fromkeys((*conf.include, *installation.modules())))
             liveness.set_redis_timeouts(controller.app)
             signals.task_received.connect(apply_default_timeout)
+            signals.task_received.connect(tracing.describe_worker)
             installation.worker = Worker(controller)
             self.background = installation.make_background(installation.worker)
             self.background.prepare()

@@ -23,11 +23,11 @@ class StepMessage:
     timeout: float | None = None
     headers: str | None = None  # the application's own, as JSON
 
-    def task_options(self) -> dict[str, Any]:
+    def task_options(self, task_id: str | None = None) -> dict[str, Any]:
         """A fresh task id each time, because workers and Flower remember what became of an old one."""
         kwargs = {"run_id": self.run_id, "fence": self.fence}
         return {
-            "task_id": str(uuid4()),
+            "task_id": task_id or str(uuid4()),
             "name": STEP_TASK,
             "kwargs": kwargs,
             "kwargsrepr": repr(kwargs),

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -126,7 +127,10 @@ class Publisher:
                 self._on_failure(len(messages) - sent)
                 return min(before_failure, sent)
             try:
-                self._publish(own, message)
+                if isinstance(message, Probe):
+                    self._send_probe(message)
+                else:
+                    self._on_a_line(own, partial(self._send_step, message))
             except Exception as error:
                 # A queue that the application does not define says nothing about the broker.
                 if not isinstance(error, LookupError):
@@ -172,6 +176,24 @@ class Publisher:
             if done.wait(left):
                 return
 
+    def send_events(self, events: list[dict[str, Any]]) -> None:
+        """Send task events as one message, in the form that Celery's own batches have."""
+
+        def publish(line: _Line) -> None:
+            exchange, dispatcher = line.events.exchange, line.events
+            options = {"serializer": dispatcher.serializer, "delivery_mode": dispatcher.delivery_mode}
+            line.producer.publish(
+                events, routing_key="task.multi", exchange=exchange.name, declare=[exchange], **options
+            )
+
+        own = self._own
+        if time.monotonic() >= own.resting_until:
+            try:
+                self._on_a_line(own, publish)
+            except Exception as error:
+                own.resting_until = time.monotonic() + _REST_AFTER_FAILURE
+                log.warning("Task events were not sent: %r", error)
+
     def close(self) -> None:
         while self._own.lines:
             self._own.lines.pop().discard()
@@ -190,10 +212,7 @@ class Publisher:
                 return _Line(self._app, connection)
         return _Line(self._app, _connect(self._app, None))
 
-    def _publish(self, own: _PerProcess, message: StepMessage | Probe) -> None:
-        if isinstance(message, Probe):
-            self._send_probe(message)
-            return
+    def _on_a_line(self, own: _PerProcess, publish: Callable[[_Line], None]) -> None:
         while True:
             try:
                 line, kept = own.lines.pop(), True
@@ -201,7 +220,7 @@ class Publisher:
                 line, kept = self._open(), False
             try:
                 line.check()
-                self._send_step(line, message)
+                publish(line)
             except Exception:
                 line.discard()
                 # A kept connection may merely have outlived a restart of the broker.
@@ -218,7 +237,7 @@ class Publisher:
             options["priority"] = message.priority
         return options
 
-    def _send_step(self, line: _Line, message: StepMessage) -> None:
+    def _send_step(self, message: StepMessage, line: _Line) -> None:
         countdown, routing = message.countdown or None, self._routing(message)
         # Native delayed delivery counts whole seconds, and raises for less than one.
         if countdown and countdown < 1 and line.is_amqp and _has_quorum_queue(self._app):

@@ -8,16 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from billiard.einfo import ExceptionInfo
 from celery import Celery
-from celery.app.trace import build_tracer
 from celery.exceptions import Ignore, Retry, SoftTimeLimitExceeded, TaskPredicate, WorkerShutdown, WorkerTerminate
 from celery.utils.imports import symbol_by_name
 
 from orchestrator_tasks import billiard_internals, headers
 from orchestrator_tasks.messages import STEP_TASK, StepMessage
 
-__all__ = ["Outcome", "ReceivedStep", "SoftTimeLimitExceeded", "ends_task", "register_step_task", "run_here"]
+__all__ = ["HandedOff", "Outcome", "ReceivedStep", "SoftTimeLimitExceeded", "ends_task", "register_step_task"]
 
 # Recovery never relies on the broker, so none of the application's redelivery or retry settings apply.
 _OPTIONS = {
@@ -41,6 +39,10 @@ class ReceivedStep:
     worker: str
     stopping: Callable[[], bool] = lambda: False
     timeout: float | None = None
+    takes_more: bool = True  # whether its worker can run further attempts after this one
+
+    def may_hand_off(self) -> bool:
+        return self.takes_more and not self.stopping()
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +52,29 @@ class Outcome:
     summary: str
     error: BaseException | None = None
     retry_in: float | None = None
+    following: HandedOff | None = None
 
 
-_report_outcome: contextvars.ContextVar[Callable[[Outcome], None]] = contextvars.ContextVar("report_outcome")
+@dataclass(frozen=True, slots=True)
+class HandedOff:
+    """An attempt that is already claimed, and runs next in this process as a Celery task of its own."""
+
+    task_id: str
+    message: StepMessage
+    perform: Callable[[], Outcome]
+
+
+@dataclass(slots=True)
+class Delivery:
+    """What passes between the tasks of one message and the loop in `tracing.py` that runs them."""
+
+    takes_more: bool
+    handed_off: HandedOff | None = None  # the task that is running, unless it is the message's own
+    outcome: Outcome | None = None  # of that task
+    following_headers: dict[str, Any] | None = None
+
+
+delivery: contextvars.ContextVar[Delivery | None] = contextvars.ContextVar("orchestrator_delivery", default=None)
 
 
 class StepAborted(Exception):
@@ -92,20 +114,29 @@ def ends_task(error: BaseException) -> bool:
     )
 
 
-def register_step_task(app: Celery, execute: Callable[[ReceivedStep], Outcome], stopping: Callable[[], bool]) -> None:
+def register_step_task(
+    app: Celery, execute: Callable[[ReceivedStep], Outcome], stopping: Callable[[], bool], tracer: property
+) -> None:
+    """`tracer` stands in for the attribute in which Celery keeps the function that runs the task."""
+
     def step(task: Any, run_id: str, fence: int) -> str:
-        request = task.request
-        _, timeout = request.timelimit or (None, None)
-        delivery = ReceivedStep(run_id, fence, request.id, request.hostname or "unknown", stopping, timeout)
+        request, current = task.request, delivery.get() or Delivery(takes_more=False)
         # In a copy of the context, so that the next task sees no context variable that a step has set.
-        outcome = contextvars.copy_context().run(execute, delivery)
-        if report := _report_outcome.get(None):
-            report(outcome)
-        error = outcome.error
-        if error is None:
+        context = contextvars.copy_context()
+        context.run(delivery.set, None)
+        if current.handed_off:
+            outcome = context.run(current.handed_off.perform)
+        else:
+            _, timeout = request.timelimit or (None, None)
+            worker = request.hostname or "unknown"
+            received = ReceivedStep(run_id, fence, request.id, worker, stopping, timeout, current.takes_more)
+            outcome = context.run(execute, received)
+        current.outcome = outcome
+        if outcome.following:
+            current.following_headers = headers.for_message(app, outcome.following.message)
+        if outcome.error is None:
             return outcome.summary
-        if isinstance(error, TaskPredicate | MemoryError) or not isinstance(error, Exception) or not _printable(error):
-            error = StepAborted(outcome.summary).with_traceback(error.__traceback__)
+        error = printable_error(outcome.error, outcome.summary)
         if outcome.retry_in is not None:
             raise Retry(exc=error, when=round(outcome.retry_in, 3)) from error
         if request.get("failure_reported"):
@@ -119,33 +150,16 @@ def register_step_task(app: Celery, execute: Callable[[ReceivedStep], Outcome], 
             setattr(task_class, name, value)
         task_class.Request = _reporting_request(symbol_by_name(task_class.Request))
 
-    app.task(name=STEP_TASK, bind=True, shared=False, on_bound=classmethod(on_bound), **_OPTIONS)(step)
+    app.task(name=STEP_TASK, bind=True, shared=False, on_bound=classmethod(on_bound), __trace__=tracer, **_OPTIONS)(
+        step
+    )
 
 
-def run_here(app: Celery, message: StepMessage, worker: str) -> Outcome:
-    """Run a message in this thread as a worker would: with its headers, Celery's signals, and a new context."""
-    task, options = app.tasks[STEP_TASK], message.task_options()
-    request = headers.request_fields(message.headers) | {
-        "id": options["task_id"],
-        "task": STEP_TASK,
-        "shadow": message.label,
-        "root_id": message.run_id,
-        "hostname": worker,
-        "timelimit": [options["time_limit"], options["soft_time_limit"]],
-        "is_eager": True,
-        "ignore_result": True,
-        "delivery_info": {"exchange": "", "routing_key": message.queue, "priority": message.priority},
-    }
-    outcomes: list[Outcome] = []
-    context = contextvars.Context()
-    context.run(_report_outcome.set, outcomes.append)
-    trace = build_tracer(STEP_TASK, task, eager=True, propagate=False, app=app, hostname=worker)
-    traced = context.run(trace, request["id"], (), options["kwargs"], request)
-    if outcomes:
-        return outcomes[0]
-    if isinstance(traced.retval, ExceptionInfo):  # from the engine, or from the application's base task
-        raise traced.info.retval
-    return Outcome("not run")
+def printable_error(error: BaseException, summary: str) -> BaseException:
+    """The error, or a stand-in if Celery would take it as an order or could not show it."""
+    if isinstance(error, TaskPredicate | MemoryError) or not isinstance(error, Exception) or not _printable(error):
+        return StepAborted(summary).with_traceback(error.__traceback__)
+    return error
 
 
 def _printable(error: BaseException) -> bool:

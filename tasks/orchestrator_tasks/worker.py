@@ -42,9 +42,16 @@ class Worker:
         return self._queues
 
     def free_slots(self) -> int:
+        return self._slots() - len(self._requests()) - len(self._taking)
+
+    def capacity(self) -> int:
+        """How many messages it runs and prefetches at once. A multiplier of 0, which has no limit, counts as 4."""
+        return self._slots() * (1 + int(self._controller.prefetch_multiplier or 4))
+
+    def _slots(self) -> int:
         autoscaler = getattr(self._controller, "autoscaler", None)
         slots = autoscaler.max_concurrency if autoscaler else self._controller.pool.num_processes
-        return int(slots or 1) - len(self._requests()) - len(self._taking)
+        return int(slots or 1)
 
     def accepted(self) -> int:
         """How many tasks of any kind it has begun."""

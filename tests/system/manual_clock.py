@@ -75,6 +75,9 @@ class Worker:
     def free_slots(self):
         return self._slots - len(self._held)
 
+    def capacity(self):
+        return 5 * self._slots
+
     def accepted(self):
         return self._accepted
 

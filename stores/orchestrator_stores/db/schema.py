@@ -87,6 +87,10 @@ runs = _table(
     sa.Column("hidden", json_text()),
     sa.Column("wait_digest", ascii_id(16)),
     sa.Column("memo2", json_text()),  # the keys that 0.1.0 does not know, and would drop from `memo`
+    sa.Column("attempt_task_id", ascii_id()),
+    sa.Column("fair_key", Name),
+    sa.Column("turn_key", ascii_id(16)),
+    sa.Column("backlog", ascii_id(32)),
     sa.CheckConstraint(
         "(status IN ('ready', 'running', 'waiting', 'paused') AND ended_at IS NULL) "
         "OR (status IN ('finished', 'failed', 'cancelled') AND ended_at IS NOT NULL)",
@@ -103,6 +107,7 @@ runs = _table(
     _sparse("runs_parent", "parent_id", "parent_visit", "child_no", where="parent_id"),
     _sparse("runs_schedule", "schedule", "status", where="schedule"),
     _sparse("runs_send", "send_at", where="send_at"),
+    _sparse("runs_backlog", "backlog", "send_at", "id", where="send_at"),
     _sparse("runs_resend", "queue", "resend_at", where="resend_at"),
     _sparse("runs_ended", "ended_at", where="ended_at"),
 )

@@ -41,7 +41,7 @@ _MARK = inbox.update().where(_AMONG).values(pending_since=sa.null())
 _DISCARD = inbox.update().where(_HELD).values(state="unused")
 
 
-def _values(message: InboxMessage, now: datetime) -> dict[str, Any]:
+def values_of(message: InboxMessage, now: datetime) -> dict[str, Any]:
     values = {name: getattr(message, name) for name in _FIELDS if name != "id"}
     state = NEW_STATES.get(message.kind, "new")
     return {**values, "kind": message.kind.value, "state": state, "created_at": now, "pending_since": now}
@@ -53,12 +53,12 @@ def _read(rows: Iterable[Any]) -> list[InboxMessage]:
 
 def post(connection: sa.Connection, messages: Sequence[InboxMessage], now: datetime) -> None:
     if messages:
-        connection.execute(_INSERT, [_values(message, now) for message in messages])
+        connection.execute(_INSERT, [values_of(message, now) for message in messages])
 
 
 def post_once(connection: sa.Connection, message: InboxMessage, now: datetime) -> bool:
     """False when a message with the same `dedupe` exists."""
-    return insert_unless_duplicate(connection, inbox, _values(message, now)) is not None
+    return insert_unless_duplicate(connection, inbox, values_of(message, now)) is not None
 
 
 def post_to_each(

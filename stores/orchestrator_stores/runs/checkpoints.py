@@ -1,4 +1,4 @@
-"""The only writes that move a run: insert, claim, and commit of a transition."""
+"""Reads and locks a run, and writes its insert, and the commit of a transition."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator_stores.columns import Instant, ServerTime
+from orchestrator_stores.db import schema
 from orchestrator_stores.db.database import Database, insert_unless_duplicate
 from orchestrator_stores.db.direct import first_row
 from orchestrator_stores.db.schema import history, runs, subscriptions
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.messages.events import tenant_of
-from orchestrator_stores.records import Entry, RunRow, Transition
+from orchestrator_stores.records import Entry, InboxMessage, RunRow, Transition
+from orchestrator_stores.runs import claims
 from orchestrator_stores.runs.rows import WITH_STATE, WITHOUT_STATE, changed_values, entry_values, read_run, run_values
 
 _THIS_RUN = runs.c.id == sa.bindparam("run")
@@ -35,8 +36,11 @@ _WITH_KEY = sa.select(*WITH_STATE).where(
 
 
 def insert(connection: sa.Connection, new: Sequence[RunRow]) -> None:
-    if new:
-        connection.execute(_INSERT, [run_values(run) for run in new])
+    """Names only the columns that have a value in some row, which is about a third of them."""
+    rows = [_given(run_values(run)) for run in new]
+    if rows:
+        nulls = dict.fromkeys(name for row in rows for name in row)
+        connection.execute(_INSERT, [nulls | row for row in rows])
 
 
 def insert_unique(connection: sa.Connection, run: RunRow) -> bool:
@@ -82,94 +86,71 @@ def take_key(database: Database, run: RunRow) -> bool:
     return True
 
 
-@functools.cache
-def _claim_statement(server_clock: bool, returning: bool) -> sa.Update:
-    now: Any = ServerTime() if server_clock else sa.bindparam("now", type_=Instant)
-    # Only a ready or waiting run has a time to send or re-send, and testing that keeps the planner on the key.
-    claimable = sa.func.coalesce(runs.c.send_at, runs.c.resend_at).is_not(None)
-    statement = (
-        runs.update()
-        .where(_THIS_RUN, _THIS_FENCE, claimable, runs.c.due_at <= now)
-        .values(
-            status=sa.literal_column("'running'"),
-            revision=runs.c.revision + sa.literal_column("1"),
-            worker=sa.bindparam("by_worker"),
-            task_id=sa.bindparam("by_task"),
-            claim=sa.bindparam("by_number"),
-            claimed_at=now,
-            timeout=sa.func.coalesce(runs.c.timeout, sa.bindparam("by_timeout", type_=runs.c.timeout.type)),
-            reason=sa.null(),
-            send_at=sa.null(),
-            resend_at=sa.null(),
-        )
-    )
-    return statement.returning(*WITH_STATE) if returning else statement
+def commit(database: Database, transition: Transition, turn: claims.Turn | None = None) -> bool:
+    """Write a transition by itself. False when the run has changed since it was read.
 
-
-def claim(
-    database: Database,
-    run_id: str,
-    fence: int,
-    worker: str,
-    task_id: str,
-    number: int = 0,
-    timeout: float | None = None,
-) -> RunRow | None:
-    """Mark a due run as running and return it. None when the message is stale, doubled or early.
-
-    `timeout` is the worker's time limit, which a run without a timeout takes for this attempt.
+    The same commit claims the run whose `turn` it is, if it can.
     """
-    values: dict[str, Any] = {"run": run_id, "old_fence": fence}
-    values |= {"by_worker": worker, "by_task": task_id, "by_number": number, "by_timeout": timeout}
-    if database.clock:
-        values["now"] = database.clock()
-    if database.is_postgres or database.is_sqlite:
+    if database.is_postgres and transition.only_moves_and_posts and _fits_one_statement(transition):
         with database.connect() as connection:
-            row = first_row(connection, _claim_statement(not database.clock, True), values)
-        run = read_run(row) if row else None
-    else:
-        with database.transaction() as connection:
-            won = connection.execute(_claim_statement(not database.clock, False), values).rowcount
-            run = read(connection, run_id, state=True) if won else None
-    if run and run.claimed_at:
-        database.set_time(run.claimed_at)
-    return run
-
-
-def commit(database: Database, transition: Transition) -> bool:
-    """Write a transition by itself. False when the run has changed since it was read."""
-    if database.is_postgres and transition.touches_only_the_run and len(transition.history) <= 1:
-        with database.connect() as connection:
-            return _write_run(connection, transition)
+            return _write_in_one_statement(connection, transition, transition.messages, turn)
     with database.transaction() as connection:
-        return write(connection, transition)
+        written = write(connection, transition)
+        if written and turn:
+            claims.take_turn(connection, turn)
+    return written
+
+
+def _fits_one_statement(transition: Transition) -> bool:
+    return len(transition.history) <= 1 and len(transition.messages) <= 1
 
 
 def _write_run(connection: sa.Connection, transition: Transition, address: str | None = None) -> bool:
     """The run's row and its history."""
+    if connection.dialect.name == "postgresql" and len(transition.history) <= 1 and not address:
+        return _write_in_one_statement(connection, transition, [], None)
+    update = _UPDATE.where(_AT_ADDRESS.bindparams(address=address)) if address else _UPDATE
     changes = changed_values(transition.before, transition.run)
-    if connection.dialect.name != "postgresql" or len(transition.history) > 1 or address:
-        update = _UPDATE.where(_AT_ADDRESS.bindparams(address=address)) if address else _UPDATE
-        if moved := bool(connection.execute(update, changes | _guard(transition.before)).rowcount):
-            record(connection, transition.history)
-        return moved
-    values = {f"new_{name}": value for name, value in changes.items()} | _guard(transition.before)
-    noted = {
-        name: value for entry in transition.history for name, value in entry_values(entry).items() if value is not None
-    }
-    values |= {f"entry_{name}": value for name, value in noted.items()}
-    return first_row(connection, _single_statement(tuple(changes), tuple(noted)), values) is not None
+    if not connection.execute(update, changes | _guard(transition.before)).rowcount:
+        return False
+    record(connection, transition.history)
+    return True
+
+
+def _write_in_one_statement(
+    connection: sa.Connection, transition: Transition, messages: Sequence[InboxMessage], turn: claims.Turn | None
+) -> bool:
+    changes = changed_values(transition.before, transition.run)
+    entry = _given(entry_values(transition.history[0])) if transition.history else {}
+    message = _given(inbox.values_of(messages[0], transition.run.updated_at)) if messages else {}
+    values = _guard(transition.before) | (turn.values() if turn else {})
+    for prefix, given in (("new_", changes), ("entry_", entry), ("message_", message)):
+        values |= {prefix + name: value for name, value in given.items()}
+    statement = _one_statement(tuple(changes), tuple(entry), tuple(message), turn is not None)
+    row = first_row(connection, statement, values)
+    if row and turn and row[0] is not None:
+        turn.claimed = read_run(row)
+    return row is not None
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 @functools.lru_cache(maxsize=256)
-def _single_statement(changed: tuple[str, ...], noted: tuple[str, ...]) -> sa.Executable:
-    """The checkpoint and its history row in one round trip."""
+def _one_statement(changed: tuple[str, ...], entry: tuple[str, ...], message: tuple[str, ...], takes_turn: bool) -> Any:
+    """For PostgreSQL: the checkpoint, its history row, its inbox message and the next claim in one round trip."""
     update = _UPDATE.values({name: sa.bindparam(f"new_{name}", type_=runs.c[name].type) for name in changed})
-    if not noted:
-        return update.returning(runs.c.id)
     moved = update.returning(runs.c.id).cte("moved")
-    entry = [sa.cast(sa.bindparam(f"entry_{name}"), history.c[name].type) for name in noted]
-    return history.insert().from_select(noted, sa.select(*entry).select_from(moved)).returning(history.c.id)
+    statement: sa.Select[Any] = sa.select(moved.c.id)
+    if takes_turn:
+        taken = claims.turn_statement(sa.exists().select_from(moved)).cte("taken")
+        statement = sa.select(taken).select_from(moved.outerjoin(taken, sa.true()))
+    for prefix, table, names in (("entry", history, entry), ("message", schema.inbox, message)):
+        if names:
+            row = [sa.cast(sa.bindparam(f"{prefix}_{name}"), table.c[name].type) for name in names]
+            statement = statement.add_cte(table.insert().from_select(names, sa.select(*row).select_from(moved)).cte())
+    return statement
 
 
 def _guard(run: RunRow) -> dict[str, Any]:

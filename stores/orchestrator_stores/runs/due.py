@@ -24,7 +24,7 @@ Where = sa.ColumnElement[bool]
 
 @dataclass(frozen=True, slots=True)
 class Survey:
-    timers: bool
+    first_timer: datetime | None  # when the first run without a message is due
     overdue: bool
     running: bool
     messages: bool
@@ -36,9 +36,7 @@ def _earliest(column: sa.Column[Any], *where: Where) -> sa.ScalarSelect[Any]:
     return sa.select(column).where(column.is_not(None), *where).order_by(column).limit(1).scalar_subquery()
 
 
-def survey(
-    database: Database, queues: Collection[str] | None, *, now: datetime, horizon: datetime, posted: datetime
-) -> Survey:
+def survey(database: Database, queues: Collection[str] | None, *, now: datetime, posted: datetime) -> Survey:
     """Whether there is anything to do, in the one query that an idle worker makes each second."""
     sent = [_earliest(runs.c.resend_at)] if queues is None else []
     sent += [_earliest(runs.c.resend_at, runs.c.queue == queue) for queue in queues or ()]
@@ -55,7 +53,7 @@ def survey(
     if time:
         database.set_time(time)
     return Survey(
-        timers=bool(timer and timer <= horizon),
+        first_timer=timer,
         overdue=any(at and at <= now for at in resends),
         running=bool(running),
         messages=bool(message and message <= posted),
@@ -90,10 +88,9 @@ def _pages(database: Database, size: int, *where: Where) -> Iterator[list[RunRow
 
 
 def timers(connection: sa.Connection, until: datetime, limit: int) -> list[RunRow]:
-    """Runs due by `until` for which no message has been sent. Of those due together, the oldest is first."""
-    # Not in SQL, which would sort all that are due together in order to return a batch of them.
-    found = _select(connection, runs.c.send_at, limit, runs.c.send_at <= until)
-    return sorted(found, key=lambda run: (run.send_at, run.id))
+    """Runs due by `until` that have neither a message nor a place in the backlog, soonest first."""
+    query = sa.select(*WITHOUT_STATE).where(runs.c.backlog.is_(None), runs.c.send_at <= until)
+    return _readable(connection.execute(query.order_by(runs.c.backlog, runs.c.send_at, runs.c.id).limit(limit)))
 
 
 def overdue(connection: sa.Connection, queue: str, before: datetime, limit: int, priority: Any = ...) -> list[RunRow]:
@@ -159,7 +156,7 @@ def mark_sent(database: Database, found: Sequence[RunRow], again_at: Callable[[R
         same = {row.id for row in rows if (row.fence, row.sends) == (seen[row.id].fence, seen[row.id].sends)}
         won = [run for run in found if run.id in same]
         if won:
-            update = runs.update().where(runs.c.id == sa.bindparam("run")).values(send_at=None)
+            update = runs.update().where(runs.c.id == sa.bindparam("run")).values(send_at=None, backlog=None)
             connection.execute(update, [{"run": r.id, "sends": r.sends + 1, "resend_at": again_at(r)} for r in won])
     return won
 

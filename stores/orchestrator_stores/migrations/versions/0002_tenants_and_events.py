@@ -22,6 +22,11 @@ def _table(name: str, *items: Any) -> None:
     op.create_table(f"orchestrator_{name}", *items, mysql_charset="utf8mb4", mysql_collate="utf8mb4_bin")
 
 
+def _sparse_index(table: str, name: str, columns: list[str], where: str) -> None:
+    present, table = sa.text(f"{where} IS NOT NULL"), f"orchestrator_{table}"
+    op.create_index(f"{table}_{name}", table, columns, postgresql_where=present, sqlite_where=present)
+
+
 def upgrade() -> None:
     _add(
         "runs",
@@ -30,18 +35,16 @@ def upgrade() -> None:
         sa.Column("hidden", json_text()),
         sa.Column("wait_digest", ascii_id(16)),
         sa.Column("memo2", json_text()),
+        sa.Column("attempt_task_id", ascii_id()),
+        sa.Column("fair_key", Name),
+        sa.Column("turn_key", ascii_id(16)),
+        sa.Column("backlog", ascii_id(32)),
     )
+    _sparse_index("runs", "backlog", ["backlog", "send_at", "id"], where="send_at")
     _add(
         "inbox", sa.Column("sender", Name), sa.Column("payload_info", json_text()), sa.Column("event_id", sa.BigInteger)
     )
-    copied = sa.text("event_id IS NOT NULL")
-    op.create_index(
-        "orchestrator_inbox_event",
-        "orchestrator_inbox",
-        ["run_id", "event_id"],
-        postgresql_where=copied,
-        sqlite_where=copied,
-    )
+    _sparse_index("inbox", "event", ["run_id", "event_id"], where="event_id")
     _add(
         "events",
         sa.Column("payload_info", json_text()),
