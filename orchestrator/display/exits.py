@@ -26,7 +26,7 @@ class Exits(NamedTuple):
 
 def exits_of(definition: Definition, spec: StepSpec) -> Exits:
     if not isinstance(definition.source, type):  # a pipeline, which knows
-        return Exits(True, list(definition.source.places[spec.name].jumps), False, [])
+        return Exits(True, list(definition.source.steps[spec.name].jumps), False, [])
     hooks = [hook.code for hook in (*spec.hooks.values(), *spec.reminders)]
     calls = list(_results(definition.source, [spec.body, *hooks]))
     kinds = {kind for kind, _ in calls}

@@ -58,7 +58,7 @@ def graph_of(definition: Definition | None, seen: Iterable[tuple[str, str]] = ()
 
 def _places(definition: Definition | None) -> dict[str, Any]:
     """A pipeline's steps. A Python flow has none of these."""
-    return {} if definition is None or isinstance(definition.source, type) else definition.source.places
+    return {} if definition is None or isinstance(definition.source, type) else definition.source.steps
 
 
 def _bypass(graph: Graph, name: str) -> None:

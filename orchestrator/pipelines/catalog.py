@@ -6,21 +6,22 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 import sqlalchemy as sa
 
 from orchestrator import validation
 from orchestrator.authoring.definition import Definition, NewRun
-from orchestrator.authoring.timetables import Schedule, Timetable
+from orchestrator.authoring.timetables import Schedule
 from orchestrator.client import reading, starting
 from orchestrator.client.views import snapshot
 from orchestrator.durations import Duration
 from orchestrator.errors import InvalidInput, InvalidTransition, UnknownFlow, nearest
 from orchestrator.pipelines import naming, reruns, triggers
 from orchestrator.pipelines.errors import Findings, InvalidPipeline
-from orchestrator.pipelines.execution.compiler import Compiled
+from orchestrator.pipelines.execution.compiled import Compiled
+from orchestrator.pipelines.execution.compiler import compile_pipeline
 from orchestrator.pipelines.execution.job import Job, JobCodec
 from orchestrator.pipelines.execution.joblog import JobLog
 from orchestrator.pipelines.expressions.evaluation import Scope
@@ -38,8 +39,6 @@ from orchestrator_stores import schedules
 from orchestrator_stores.db.database import Database
 from orchestrator_stores.pipelines import PipelineRow, VersionRow
 from orchestrator_stores.reports import jobs
-
-__all__ = ["Pipelines", "SavedPipeline", "SavedVersion"]
 
 _KEPT_VERSIONS = 256
 
@@ -115,7 +114,8 @@ class Pipelines:
             row = replace(old, **changes, updated_at=now, version=version)
             # Turning a pipeline off must work even if its text or its trigger cannot be read here.
             if row.trigger_kind != "manual" and (document or changes != {"active": False}):
-                self._reschedule(connection, old, row, pipeline or self._read(connection, id, row.version), now)
+                pipeline = pipeline or self._parse_stored(_stored_data(connection, id, version))
+                self._reschedule(connection, old, row, pipeline, now)
             store.update(connection, row)
             if document:
                 values = as_stored(document, self.handlers)
@@ -210,8 +210,9 @@ class Pipelines:
         Raises `InvalidInput` naming each wrong input, and `InvalidTransition` for an inactive pipeline.
         """
         where = starting.Placement(context, delay, queue, priority)
-        seed = self.seed(id, inputs)
-        return snapshot(starting.start(self.engine, seed, where, hero, key, on_duplicate, session, dedupe))
+        return snapshot(
+            starting.start(self.engine, self.seed(id, inputs), where, hero, key, on_duplicate, session, dedupe)
+        )
 
     def rerun(
         self, job_id: str, *, expect_revision: str | None = None, by: str | None = None, once: bool = False
@@ -231,17 +232,17 @@ class Pipelines:
         row = self._row(id)
         with self.engine.database.connect() as connection:
             check_unchanged(connection, row, None, expect_revision)
-        seed = self._seed(row, JobCodec(self.engine).load(old.state or "", old.version).inputs, 0)
-        return snapshot(reruns.rerun(self.engine, old, seed, validation.actor(by), once=once))
+        new = self._new_job(row, JobCodec(self.engine).load(old.state or "", old.version).inputs, 0)
+        return snapshot(reruns.rerun(self.engine, old, new, validation.actor(by), once=once))
 
     def seed(self, id: str, inputs: Mapping[str, Any] | None = None, *, depth: int = 0) -> NewRun:
         """A job that has not started, for `ctx.spawn`, `flows.start_many` or `flows.astart`.
 
         >>> return ctx.spawn([flows.pipelines.seed("invoice", {"order": id}) for id in self.orders])
         """
-        return self._seed(self._row(id), inputs, depth)
+        return self._new_job(self._row(id), inputs, depth)
 
-    def _seed(self, row: PipelineRow, inputs: Mapping[str, Any] | None, depth: int) -> NewRun:
+    def _new_job(self, row: PipelineRow, inputs: Mapping[str, Any] | None, depth: int) -> NewRun:
         if not row.active:
             raise InvalidTransition(_inactive(row))
         compiled = self._version(row, None)
@@ -270,7 +271,7 @@ class Pipelines:
         """The schedules of these active pipelines with a trigger."""
         for row in rows:
             try:
-                yield Schedule(naming.flow_name(row.id), partial(self._scheduled, row.id), self._timetable(row))
+                yield self._schedule(row)
             except InvalidInput as error:  # such as a time zone that this machine lacks
                 log.warning("The pipeline %r will not start by itself. %s", row.id, error)
 
@@ -278,11 +279,11 @@ class Pipelines:
         definition = self.find(naming.flow_name(row.id), row.version)
         if definition is None:
             return set()
-        tasks = [place.task for track in definition.source.family for place in track.places.values()]
-        return {task.pipeline_id for task in tasks if isinstance(task, Subflow)}
+        return {task.pipeline_id for task in definition.source.all_tasks if isinstance(task, Subflow)}
 
-    def _scheduled(self, id: str, due: datetime) -> NewRun:
-        return self.seed(id)
+    def _schedule(self, row: PipelineRow) -> Schedule:
+        times = triggers.timetable_of(row, self.engine.timezone)
+        return Schedule(naming.flow_name(row.id), lambda due: self.seed(row.id), times)
 
     def _bind(self, pipeline: Pipeline, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
@@ -302,20 +303,17 @@ class Pipelines:
 
     def _compile(self, database: Database, id: str, version: int) -> Compiled:
         with database.connect() as connection:
-            document = _stored_document(connection, id, version)
-        return Compiled(self, id, version, pipeline_of(document, self.handlers, stored=True), document.data)
+            data = _stored_data(connection, id, version)
+        return compile_pipeline(self, id, version, self._parse_stored(data), data)
 
-    def _read(self, connection: sa.Connection, id: str, version: int) -> Pipeline:
-        return pipeline_of(_stored_document(connection, id, version), self.handlers, stored=True)
-
-    def _timetable(self, row: PipelineRow) -> Timetable:
-        return triggers.timetable_of(row, self.engine.timezone)
+    def _parse_stored(self, data: Any) -> Pipeline:
+        return pipeline_of(Document(data), self.handlers, stored=True)
 
     def _reschedule(
         self, connection: sa.Connection, old: PipelineRow, row: PipelineRow, pipeline: Pipeline, now: datetime
     ) -> None:
         """Check the trigger. A new, changed or reactivated one counts from now, so it makes up for no missed time."""
-        schedule = Schedule(naming.flow_name(row.id), partial(self._scheduled, row.id), self._timetable(row))
+        schedule = self._schedule(row)
         try:
             self._bind(pipeline, {})
         except InvalidInput as error:
@@ -327,11 +325,11 @@ class Pipelines:
             schedules.count_from(connection, schedules.ScheduleRow(schedule.name, schedule.spec, now))
 
 
-def _stored_document(connection: sa.Connection, id: str, version: int) -> Document:
+def _stored_data(connection: sa.Connection, id: str, version: int) -> Any:
     stored = store.read_version(connection, id, version)
     if stored is None:
         raise UnknownFlow(f"The pipeline {id!r} has no version {version}.")
-    return Document(json.loads(stored.document))
+    return json.loads(stored.document)
 
 
 def _inactive(row: PipelineRow) -> str:

@@ -20,3 +20,10 @@ current: ContextVar[Effects] = ContextVar("orchestrator_pipeline_effects")
 def of_this_attempt() -> Effects:
     """The running attempt's effects or, for a handler that is called directly, some that nobody reads."""
     return current.get(None) or Effects()
+
+
+def may_repeat(method: object, idempotent: object) -> bool:
+    """Whether a request is safe to send twice. An expression that has no value yet counts as unsafe."""
+    if idempotent is None:
+        return str(method).upper() in ("GET", "HEAD", "PUT", "DELETE", "OPTIONS")
+    return idempotent is True

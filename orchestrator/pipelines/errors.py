@@ -10,6 +10,11 @@ from orchestrator.errors import InvalidInput, NonRetryable, RetryLater
 from orchestrator_stores.errors import OrchestratorError
 
 
+def sentence(text: str) -> str:
+    """The text with a full stop, unless it has one or is a question."""
+    return text if text.endswith((".", "?")) else f"{text}."
+
+
 class Fault(NamedTuple):
     """One mistake in a pipeline's text. Lines count from 1."""
 

@@ -10,18 +10,20 @@ from orchestrator.authoring.hidden_values import Secrets
 from orchestrator.client import starting
 from orchestrator.client.reading import not_found
 from orchestrator.errors import InvalidTransition
+from orchestrator.runtime import restarts
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.transactions import writing
-from orchestrator_stores.records import INHERITED, Entry, RunRow
+from orchestrator_stores.records import INHERITED, RunRow
 from orchestrator_stores.runs import checkpoints, queries
 
 
-def rerun(engine: Engine, old: RunRow, seed: NewRun, by: str | None, *, once: bool) -> RunRow:
-    """Start `seed` with the old job's hero, key, context and queue, and link the two in their histories."""
-    seed = replace(seed, queue=old.options.overrides.queue, priority=old.priority)
-    fields = {name: getattr(old, name) for name in (*INHERITED, "hero_type", "hero_id", "hero_model", "run_key")}
+def rerun(engine: Engine, old: RunRow, new: NewRun, by: str | None, *, once: bool) -> RunRow:
+    """Start `new` with the old job's hero, key, context and queue, and link the two in their histories."""
+    new = replace(new, queue=old.options.overrides.queue, priority=old.priority)
+    fields = {name: getattr(old, name) for name in (*INHERITED, "hero_type", "hero_id", "run_key")}
+    fields["hero_model"] = old.options.hero_model
     # An input that was secret stays masked, even if the latest version does not mark it.
-    if hidden := Secrets(old).within(json.loads(seed.state), json.loads(old.context or "{}")):
+    if hidden := Secrets(old).within(json.loads(new.state), json.loads(old.context or "{}")):
         fields["hidden"] = json.dumps(sorted(hidden))
     with writing(engine, None) as unit:
         # The lock keeps a second rerun, and pruning, waiting. A caller's transaction may lock no run.
@@ -29,9 +31,6 @@ def rerun(engine: Engine, old: RunRow, seed: NewRun, by: str | None, *, once: bo
             raise not_found(old.id)
         if once and queries.was_restarted(unit.connection, old.id):
             raise InvalidTransition(f"Job {old.id} has been run again already.")
-        run = starting._insert(engine, unit, seed, fields, "reject" if old.options.exclusive else "allow")
-        now = run.created_at
-        leads_to = Entry(old.id, "operator", old.step, old.visit, "restarted", now, detail=run.id, actor=by)
-        comes_from = Entry(run.id, "operator", run.step, run.visit, "continues", now, detail=old.id, actor=by)
-        checkpoints.record(unit.connection, [leads_to, comes_from])
+        run = starting._insert(engine, unit, new, fields, "reject" if old.options.exclusive else "allow")
+        checkpoints.record(unit.connection, restarts.notes(old, run, by))
     return run

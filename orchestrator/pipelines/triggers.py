@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from datetime import datetime, timedelta, tzinfo
 
+from orchestrator import durations
 from orchestrator.authoring.timetables import Timetable, timetable
 from orchestrator.errors import DefinitionError, InvalidInput
-from orchestrator.pipelines.durations import parse_duration
 from orchestrator.pipelines.values import shown
 from orchestrator_stores.pipelines import PipelineRow
 
@@ -31,7 +31,7 @@ def timetable_of(row: PipelineRow, default_zone: str | tzinfo) -> Timetable:
         if row.trigger_kind == "cron":
             return timetable(_cron(when), None, None, zone)
         if row.trigger_kind == "every":
-            return timetable(None, parse_duration(when), None, zone)
+            return timetable(None, durations.parse(when), None, zone)
         return timetable(None, None, _moment(when), zone)
     except (DefinitionError, ValueError, OverflowError) as error:
         raise InvalidInput(f"The schedule is wrong: {str(error).rstrip('.')}.".replace("?.", "?")) from None

@@ -14,13 +14,14 @@ from orchestrator.errors import nearest
 from orchestrator.pipelines import credentials
 from orchestrator.pipelines.errors import ExpressionError, Fault, Findings, InvalidPipeline, TaskRefused
 from orchestrator.pipelines.expressions.syntax import has_expression, parse_expression, split, uses_secret
-from orchestrator.pipelines.handlers.base import TASK_KEYS, Evaluation, Handler, explain
+from orchestrator.pipelines.handlers.base import Evaluation, Handler, explain
 from orchestrator.pipelines.handlers.builtin import uppercase, variable
 from orchestrator.pipelines.handlers.registry import Handlers
 from orchestrator.pipelines.language import spelling
 from orchestrator.pipelines.language.inputs import CONVERSIONS, SPELLINGS
 from orchestrator.pipelines.language.model import (
     ENGINE_TASKS,
+    STAGES,
     BaseTask,
     Case,
     CeleryTask,
@@ -30,12 +31,13 @@ from orchestrator.pipelines.language.model import (
     Input,
     Node,
     Pipeline,
+    StepTask,
     keys_of,
 )
 from orchestrator.pipelines.language.reading import Document, read_yaml
 from orchestrator.pipelines.limits import DEFAULT_LIMITS, Limits
-from orchestrator.pipelines.values import shown
-from orchestrator.pipelines.variables import unknown_variables
+from orchestrator.pipelines.values import as_list, member_keys, shown, texts_under
+from orchestrator.pipelines.variables import branches_of, warn_of_unknown_variables
 
 _TAKE_NAME = "x-types-that-take-name"
 _STORED_SECRET = (
@@ -83,7 +85,8 @@ def check_pipeline(source: str | bytes, handlers: Handlers, limits: Limits = DEF
     document, faults = Document(), []
     try:
         document = read_pipeline(source, handlers, limits)
-        document.warnings += unknown_variables(pipeline_of(document, handlers), document, handlers)
+        pipeline_of(document, handlers)
+        warn_of_unknown_variables(document, handlers)
     except InvalidPipeline as error:
         faults = error.faults
     line, position = 1, 0
@@ -97,7 +100,7 @@ def check_pipeline(source: str | bytes, handlers: Handlers, limits: Limits = DEF
 def pipeline_of(document: Document, handlers: Handlers, *, stored: bool = False) -> Pipeline:
     if not isinstance(document.data, dict):
         message = "A pipeline is a mapping with a list under 'tasks:'."
-        raise InvalidPipeline([Fault(document.line(document.data), message)])
+        raise InvalidPipeline([Fault(document.mark(document.data).line, message)])
     try:
         pipeline = Pipeline.model_validate(document.data, context=_Inspector(document, handlers, stored))
     except ValidationError as error:
@@ -109,12 +112,7 @@ def pipeline_of(document: Document, handlers: Handlers, *, stored: bool = False)
 
 def as_stored(document: Document, handlers: Handlers) -> str:
     """A valid pipeline as JSON that means the same to every process, whichever handlers it has."""
-    return json.dumps(document.data | {_TAKE_NAME: _taking_name(handlers)})
-
-
-def _taking_name(handlers: Handlers) -> list[str]:
-    """The types for which `name` is a parameter, and not Piper's word for `output`."""
-    return [handler.type for handler in handlers if "name" in handler.parameters]
+    return json.dumps(document.data | {_TAKE_NAME: handlers.taking_name})
 
 
 def _in_one_run(written: Any) -> Iterator[dict[str, Any]]:
@@ -122,28 +120,23 @@ def _in_one_run(written: Any) -> Iterator[dict[str, Any]]:
     if isinstance(written, list):
         for entry in written:
             yield from _in_one_run(entry)
-    elif isinstance(written, dict) and written.get("type") in ("switch", None):
-        yield from _in_one_run([written.get(key) for key in ("cases", "default", "tasks")])
     elif isinstance(written, dict):
-        yield written
-
-
-def _branches(task: dict[str, Any]) -> list[Any]:
-    if task["type"] in ("each", "map"):
-        return [task.get("iteratee")]
-    written = task.get("tasks") if task["type"] == "parallel" else task["type"] == "fork" and task.get("branches")
-    return written if isinstance(written, list) else []
+        if written.get("type") is not None:
+            yield written
+        if written.get("type") in ("switch", None):
+            yield from _in_one_run([written.get(key) for key in ("cases", "default", "tasks")])
 
 
 def _locate(error: ErrorDetails, document: Document) -> Fault:
     path = [part for part in error["loc"] if not str(part).startswith("<")]
-    node, line = document.data, document.line(document.data)
+    node: Any = document.data
+    line = document.mark(node).line
     for position, part in enumerate(path):
         if part == "output" and isinstance(node, dict) and node.get("output") is None and "name" in node:
             part = path[position] = "name"
-        if not (part in node if isinstance(node, dict) else isinstance(node, list) and type(part) is int):
+        if part not in member_keys(node):
             break
-        line, node = document.line(node, part), node[part]
+        line, node = document.mark(node, part).line, node[part]
     key = next(part for part in reversed(path) if isinstance(part, str))
     if error["type"] == "missing":
         return Fault(line, f"{key!r} is missing or empty.")
@@ -155,10 +148,10 @@ class _Inspector:
     """Sees each mapping before its model does, notes what a model cannot say, and hands on the known keys."""
 
     def __init__(self, document: Document, handlers: Handlers, stored: bool) -> None:
-        self.document = document
+        self.document, self.fault = document, document.fault
         self.handlers = handlers
         self.stored = stored
-        self.taking_name = _taking_name(handlers)
+        self.taking_name = handlers.taking_name
         if stored:
             self.taking_name = document.data.get(_TAKE_NAME, self.taking_name)
 
@@ -166,17 +159,17 @@ class _Inspector:
         keys = keys_of(model)
         handler = self.handlers.get(str(written.get("type")))
         if not self.stored:
-            spelling.settle_mapping(self.document, model, written, handler)
+            spelling.settle_mapping(self.document, model, written, handler.schema if handler else {})
+            for key in (key for key in model.evaluates if key in written):
+                self.expressions(written, key)
+                if uses_secret(written[key]):
+                    self.fault(written, key, _STORED_SECRET)
         # A key with nothing after it counts as left out, except where null is a value like any other.
         known = {k: v for k, v in written.items() if k in keys and (v is not None or k in ("key", "value"))}
         others = {key: value for key, value in written.items() if key not in keys}
         if issubclass(model, BaseTask) and "name" in others and written.get("type") not in self.taking_name:
             known.setdefault("output", others.pop("name"))
-        for key in () if self.stored else model.evaluates:
-            self.expressions(written, key)
-            if uses_secret(written.get(key)):
-                self.fault(written, key, _STORED_SECRET)
-        if model.one_of and sum(key in known for key in model.one_of) != 1:
+        if model.one_of and len(known.keys() & model.one_of) != 1:
             self.fault(written, None, "Give either {!r} or {!r}.".format(*model.one_of))
         if model in (HandlerTask, InlineTask):
             self.handler_task(written, others, handler, inline=model is InlineTask)
@@ -187,9 +180,8 @@ class _Inspector:
         if model is Pipeline:
             self.unique_names(written.get("inputs"), "input")
             self.unique_names(written.get("outputs"), "output")
-            self.no_signals(written.get("finalize"))
-            self.no_owed_finalize(written.get("finalize"))
-            self.waits([written.get(stage) for stage in ("pre", "tasks", "post", "finalize")])
+            self.finalize(written.get("finalize"))
+            self.waits([written.get(stage) for stage in STAGES])
         elif model is Input:
             self.default(written)
         elif model is CeleryTask and not self.stored:
@@ -198,23 +190,16 @@ class _Inspector:
             self.fault(written, "itemVar", "'itemVar' and 'itemIndex' need different names.")
         return known
 
-    def fault(self, container: object, key: object, message: str) -> None:
-        self.document.faults.append(Fault(self.document.line(container, key), message))
-
     def unknown(self, written: dict[str, Any], key: str, message: str, choices: Collection[str]) -> None:
         hint = nearest(key, choices) or f" The keys are {', '.join(choices)}."
         if any(key in keys_of(model) for model in (Pipeline, Input, Case, *ENGINE_TASKS.values())):
             hint = f" It belongs elsewhere, so check its indentation.{hint}"
         self.fault(written, key, message + hint)
 
-    def expressions(self, container: Any, key: str | int) -> None:
-        value = container.get(key) if isinstance(container, dict) else container[key]
-        if isinstance(value, dict | list):
-            for member in value if isinstance(value, dict) else range(len(value)):
-                self.expressions(value, member)
-        elif isinstance(value, str) and "${" in value:
+    def expressions(self, written: dict[str, Any], name: str) -> None:
+        for container, key, text in texts_under(written, name):
             try:
-                for source in (part for is_expression, part in split(value) if is_expression):
+                for source in (part for is_expression, part in split(text) if is_expression):
                     try:
                         parse_expression(source)
                     except ExpressionError as error:
@@ -239,7 +224,7 @@ class _Inspector:
             self.fault(written, "type", self.handlers.why_unknown(kind))
             return
         for key in params:
-            if inline and key in TASK_KEYS:
+            if inline and key in keys_of(StepTask):
                 message = f"{key!r} has no meaning in a task's pre, post or finalize. Set it on that task."
                 self.fault(written, key, message)
             elif key not in handler.parameters and not handler.takes_any:
@@ -253,35 +238,29 @@ class _Inspector:
     def celery_task(self, written: dict[str, Any]) -> None:
         if not self.handlers.celery_tasks:
             self.fault(written, "type", self.handlers.why_unknown("celery/task"))
-        elif isinstance(name := written.get("task"), str):
+        elif isinstance(written.get("task"), str):
             try:
-                self.handlers.check_celery_task(name)
+                self.handlers.check_celery_task(written["task"])
             except TaskRefused as error:
                 self.fault(written, "task", str(error))
 
-    def no_signals(self, written: Any) -> None:
+    def finalize(self, written: Any) -> None:
         for task in _in_one_run(written):
             if task["type"] == "signal/wait":
                 self.fault(task, "type", "A job that is ending takes no signals. Wait in 'tasks' or 'post' instead.")
-
-    def no_owed_finalize(self, written: Any) -> None:
-        """A failure in the job's `finalize` ends the job at once, so a switch there could not keep the promise."""
-        for entry in written if isinstance(written, list) else [written]:
-            if isinstance(entry, dict) and entry.get("type") in ("switch", None):
-                if entry.get("type") and entry.get("finalize"):
-                    message = "A switch in the pipeline's 'finalize' can have no 'finalize' of its own. Use 'post'."
-                    self.fault(entry, "finalize", message)
-                for key in ("cases", "default", "tasks"):
-                    self.no_owed_finalize(entry.get(key))
+            # A failure in the job's `finalize` ends the job at once, so a switch there could not keep the promise.
+            if task["type"] == "switch" and task.get("finalize"):
+                message = "A switch in the pipeline's 'finalize' can have no 'finalize' of its own. Use 'post'."
+                self.fault(task, "finalize", message)
 
     def waits(self, written: Any) -> list[dict[str, Any]]:
         """The waits of one run and of its branches. A run keeps a signal that it waits for itself, even later."""
         tasks = list(_in_one_run(written))
         own = {str(task["signal"]): task for task in tasks if task["type"] == "signal/wait" and "signal" in task}
-        below = [wait for task in tasks for branch in _branches(task) for wait in self.waits(branch)]
+        below = [wait for task in tasks for branch in branches_of(task) for wait in self.waits(branch)]
         for wait in below:
             if rival := own.get(str(wait["signal"])):
-                line = self.document.line(rival, "signal")
+                line = self.document.mark(rival, "signal").line
                 message = f"The signal {shown(wait['signal'])} would go to the wait on line {line}, not to this branch."
                 self.fault(wait, "signal", f"{message} Give them different names.")
         return [*own.values(), *below]
@@ -296,8 +275,9 @@ class _Inspector:
 
     def unique_names(self, entries: Any, what: str) -> None:
         seen: dict[str, int] = {}
-        for entry in entries if isinstance(entries, list) else ():
-            if isinstance(entry, dict) and isinstance(name := entry.get("name"), str):
+        for entry in as_list(entries):
+            name = entry.get("name") if isinstance(entry, dict) else None
+            if isinstance(name, str):
                 if name in seen:
                     self.fault(entry, "name", f"The {what} {shown(name)} is already on line {seen[name]}.")
-                seen.setdefault(name, self.document.line(entry, "name"))
+                seen.setdefault(name, self.document.mark(entry, "name").line)

@@ -6,6 +6,7 @@ import json
 import math
 import re
 import reprlib
+from collections.abc import Collection, Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -39,6 +40,27 @@ def kind_of(value: object) -> str:
 
 def is_number(value: object) -> bool:
     return type(value) in (int, float)
+
+
+def as_list(value: Any) -> list[Any]:
+    """A list as it is; anything else as the only item of one."""
+    return value if isinstance(value, list) else [value]
+
+
+def member_keys(value: object) -> Collection[Any]:
+    """A dict's keys or a list's indexes. Any other value has none."""
+    if isinstance(value, list):
+        return range(len(value))
+    return value if isinstance(value, dict) else ()
+
+
+def texts_under(container: Any, key: str | int) -> Iterator[tuple[Any, str | int, str]]:
+    """Each text in a member of a list or dict, at any depth, with its own container and key."""
+    value = container[key]
+    if isinstance(value, str):
+        yield container, key, value
+    for member in member_keys(value):
+        yield from texts_under(value, member)
 
 
 def as_text(value: Any) -> str:

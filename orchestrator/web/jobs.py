@@ -176,7 +176,7 @@ def _task(flows: Orchestrator, row: jobs.TaskRow, attempts: Sequence[Any], job_i
 def _label(flows: Orchestrator, row: jobs.TaskRow, evaluated: Sequence[str | None]) -> str | None:
     """As it was written, until an attempt has got far enough to record it with its expressions evaluated."""
     definition = flows.pipelines.find(row.flow, row.version)
-    written: str | None = definition.source.places[row.step].task.label if definition else None
+    written: str | None = definition.source.steps[row.step].task.label if definition else None
     detail = next(filter(None, evaluated), None)
     if detail and has_expression(written):
         return detail.partition("\n")[0]

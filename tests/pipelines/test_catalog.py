@@ -169,8 +169,8 @@ def test_a_python_flow_spawns_pipelines(flows, h):
 
 
 def test_a_task_costs_the_same_however_long_its_job_is(flows, h, monkeypatch):
-    parses, parse, written = [], catalog.Compiled, []
-    monkeypatch.setattr(catalog, "Compiled", lambda *given: parses.append(1) or parse(*given))
+    parses, parse, written = [], catalog.compile_pipeline, []
+    monkeypatch.setattr(catalog, "compile_pipeline", lambda *given: parses.append(1) or parse(*given))
     sa.event.listen(
         flows.engine.database.engine, "before_cursor_execute", lambda *given: written.append(len(str(given[3])))
     )

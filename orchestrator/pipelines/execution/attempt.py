@@ -20,8 +20,8 @@ from orchestrator_tasks.step_task import SoftTimeLimitExceeded
 class Attempt:
     """Runs handlers, and stores their outputs in `scope.variables`.
 
-    `context` gives a handler's `ctx` from its place: "" for the task itself, or one such as "pre.0". Each
-    place needs an idempotency key of its own. `wait` runs what an `async def` handler returns.
+    `context` gives a handler's `ctx` from its name: "" for the task itself, or one such as "pre.0". Each
+    handler needs an idempotency key of its own. `wait` runs what an `async def` handler returns.
 
     >>> Attempt(handlers, Scope({"name": "Ada"})).run(pipeline.tasks[0])
     'ADA'
@@ -29,7 +29,7 @@ class Attempt:
 
     handlers: Handlers
     scope: Scope
-    context: Callable[[str], object] = lambda place: None
+    context: Callable[[str], object] = lambda hook: None
     wait: Callable[[Awaitable[Any]], Any] = run_to_end
 
     def run(self, task: HandlerTask) -> Any:
@@ -55,21 +55,6 @@ class Attempt:
                 failure.add_note(f"The task's finalize then failed too: {type(later).__name__}: {later}")
             raise
 
-    @contextmanager
-    def _sending_once(self) -> Iterator[None]:
-        """Keep a failure from being retried if the attempt has made a request that must not be sent twice."""
-        try:
-            yield
-        except (NonRetryable, StepTimeout, SoftTimeLimitExceeded):
-            raise
-        except Exception as failure:
-            if not self.scope.effects.unrepeatable:
-                raise
-            raise TaskRefused(
-                f"{type(failure).__name__}: {str(failure).rstrip('.')}. The task is not retried, since that would send "
-                f"{self.scope.effects.unrepeatable} again. If that is safe, give the request 'idempotent: true'."
-            ) from failure
-
     def hooks(self, task: StepTask, stage: Literal["pre", "post", "finalize"]) -> None:
         """Run one list of a task's hooks, in order."""
         for index, hook in enumerate(getattr(task, stage)):
@@ -83,6 +68,15 @@ class Attempt:
         if task.output:
             self.scope.variables[task.output] = result
 
-    def _call(self, task: HandlerTask | InlineTask, place: str) -> Any:
-        with self._sending_once():
-            return self.handlers.require(task.type).call(task.params, self.scope, self.context(place), self.wait)
+    def _call(self, task: HandlerTask | InlineTask, hook: str) -> Any:
+        """A failure is not retried if the attempt has made a request that must not be sent twice."""
+        try:
+            return self.handlers.require(task.type).call(task.params, self.scope, self.context(hook), self.wait)
+        except Exception as failure:
+            sent = self.scope.effects.unrepeatable
+            if not sent or isinstance(failure, NonRetryable | StepTimeout | SoftTimeLimitExceeded):
+                raise
+            raise TaskRefused(
+                f"{type(failure).__name__}: {str(failure).rstrip('.')}. The task is not retried, since that would send "
+                f"{sent} again. If that is safe, give the request 'idempotent: true'."
+            ) from failure

@@ -15,32 +15,28 @@ from orchestrator.worker.context import StepContext
 _LONGEST = 10_000
 
 
-def with_printed_text(code: Code) -> Code:
-    """The text becomes the entry's `output` or, where that holds a result, the last lines of its `detail`."""
-
-    def run(job: Job, ctx: StepContext) -> StepResult | None:
-        done = effects.Effects()
-        token = effects.current.set(done)
-        try:
-            result: StepResult | None = code(job, ctx)
-        except Exception as error:
-            if done.printed:
-                error.add_note(f"Printed:\n{_text(done, ctx)}")
-            raise
-        finally:
-            effects.current.reset(token)
-        if not done.printed:
-            return result
-        if active_step().output is None:
-            ctx.record(_text(done, ctx))
-            return result
-        if any(made is result for made in active_step().results_made):  # a handler's own, whose reason is the run's
-            return result
-        result = result or StepResult("done")
-        return replace(result, reason="\n".join(filter(None, (result.reason, _text(done, ctx)))))
-
-    return run
+def with_printed_text(code: Code, job: Job, ctx: StepContext) -> StepResult | None:
+    """Call the code. The text becomes the entry's `output` or, where that holds a result, a part of its `detail`."""
+    done = effects.Effects()
+    token = effects.current.set(done)
+    try:
+        result: StepResult | None = code(job, ctx)
+    except Exception as error:
+        if done.printed:
+            error.add_note(f"Printed:\n{_text(done)}")
+        raise
+    finally:
+        effects.current.reset(token)
+    if not done.printed:
+        return result
+    if active_step().output is None:
+        ctx.record(_text(done))
+        return result
+    if any(made is result for made in active_step().results_made):  # a handler's own, whose reason is the run's
+        return result
+    result = result or StepResult("done")
+    return replace(result, reason="\n".join(filter(None, (result.reason, _text(done)))))
 
 
-def _text(done: effects.Effects, ctx: StepContext) -> str:
+def _text(done: effects.Effects) -> str:
     return validation.storable(redaction.scrub("\n".join(done.printed), active_step().secrets.texts()), _LONGEST)

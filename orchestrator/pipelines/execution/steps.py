@@ -9,51 +9,65 @@ from __future__ import annotations
 import time
 from collections.abc import Awaitable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID, uuid5
 
 from orchestrator import redaction, validation
+from orchestrator.authoring.definition import Code
 from orchestrator.authoring.results import StepResult
 from orchestrator.errors import StepTimeout
 from orchestrator.machine import position
-from orchestrator.pipelines import credentials, secrets
+from orchestrator.pipelines import credentials, effects, secrets
 from orchestrator.pipelines.errors import Diverted
 from orchestrator.pipelines.execution import joblog, spawning
 from orchestrator.pipelines.execution.attempt import Attempt
+from orchestrator.pipelines.execution.compiled import Compiled
 from orchestrator.pipelines.execution.job import Job
+from orchestrator.pipelines.execution.printing import with_printed_text
 from orchestrator.pipelines.expressions.evaluation import Scope
-from orchestrator.pipelines.language.layout import END, OUTPUTS, Place, Track
+from orchestrator.pipelines.language.layout import END, OUTPUTS, UNWIND, StepLayout, TaskSequence
 from orchestrator.pipelines.language.model import Each, HandlerTask, Sleep, StepTask, Switch
 from orchestrator.pipelines.values import as_text
 from orchestrator.runtime.current import active_step
 from orchestrator.worker.context import StepContext
 from orchestrator_stores.engine_state import Next
-from orchestrator_stores.enums import Status
-
-if TYPE_CHECKING:
-    from orchestrator.pipelines.execution.compiler import Compiled
+from orchestrator_stores.enums import LossKind, Status
 
 _OBEYED = ("fail", "cancel", "pause", "stay", "reattempt")
 _NOTHING: Any = object()  # the result of a switch without a match, or of a task that was skipped
 _LABEL_LENGTH = 500
+_INTERRUPTED = (
+    "{} was interrupted, and its request may have been carried out. Check that, then resume the job to send it again, "
+    "or skip or cancel. If it is safe to send twice, give the request 'idempotent: true'."
+)
 
 
 class HookContext:
     """The step's `ctx`, with an idempotency key that no other handler of the step has."""
 
-    def __init__(self, ctx: StepContext, place: str) -> None:
+    def __init__(self, ctx: StepContext, hook: str) -> None:
         self._ctx = ctx
-        self.idempotency_key = str(uuid5(UUID(ctx.idempotency_key), place))
+        self.idempotency_key = str(uuid5(UUID(ctx.idempotency_key), hook))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ctx, name)
 
 
 class Step:
-    """Each public method is the body or a hook of some kind of step."""
+    """Each public method but `as_code` is the body or a hook of some kind of step."""
 
-    def __init__(self, compiled: Compiled, track: Track, place: Place) -> None:
-        self._compiled, self._track, self._place = compiled, track, place
+    def __init__(self, compiled: Compiled, sequence: TaskSequence, layout: StepLayout) -> None:
+        self._compiled, self._sequence, self._layout = compiled, sequence, layout
+
+    def as_code(self, method: Code) -> Code:
+        """What the engine calls for a method. After a crash it pauses, if the step has a request that is sent once."""
+
+        def run(job: Job, ctx: StepContext) -> StepResult | None:
+            if active_step().run.attempts.lost is LossKind.CRASHED and self._sends_once():
+                return ctx.pause(_INTERRUPTED.format(self._layout.name))
+            return with_printed_text(method, job, ctx)
+
+        return run
 
     def handle(self, job: Job, ctx: StepContext) -> StepResult:
         task = self._task
@@ -68,27 +82,28 @@ class Step:
         return self._complete(job, ctx, result, label)
 
     def choose(self, job: Job, ctx: StepContext) -> StepResult:
-        task, place = self._task, self._place
+        task, layout = self._task, self._layout
         assert isinstance(task, Switch)
         attempt, label = self._begin(job, ctx)
         with attempt.finalizing_failures(task):
             attempt.hooks(task, "pre")
             index = task.choose(attempt.scope)
-            if task.finalize and any(place.choices):
-                job.passed = place.name
-            if index is not None and (first := place.choices[index]):
-                return _labelled(ctx, ctx.goto(first.name), label)
+            if task.finalize and any(layout.choices):
+                job.passed = layout.name
+            first = None if index is None else layout.choices[index]
+            if first:
+                return _labelled(ctx.goto(first.name), label)
             result = _NOTHING if index is None else attempt.scope.render(task.branches[index].value)
-        if not (place.next and place.next.closes is place):
+        if not (layout.next and layout.next.closes is layout):
             _conclude(attempt, task, result)
         return self._complete(job, ctx, result, label)
 
     def close(self, job: Job, ctx: StepContext) -> StepResult:
         """The end of a switch, whose result is that of the last task that it ran."""
-        result = job.carried.pop(self._place.name, _NOTHING)
+        result = job.carried.pop(self._layout.name, _NOTHING)
         _conclude(self._attempt(job, ctx), self._task, result)
         if self._task.finalize:
-            job.passed = self._place.name
+            job.passed = self._layout.name
         return self._complete(job, ctx, result, None)
 
     def sleep(self, job: Job, ctx: StepContext) -> StepResult:
@@ -102,8 +117,9 @@ class Step:
             # Not a deadline, which a long queue could let pass after a sleep that was short enough.
             allowed = min(length, task.timeout or length)
             ctx.step_no = int((ctx.now + allowed).timestamp() * 1000) * (1 if allowed == length else -1)
-            return _labelled(ctx, ctx.stay(allowed), label)
-        if (left := abs(ctx.step_no) / 1000 - ctx.now.timestamp()) > 0:  # a restarted job ticks at once
+            return _labelled(ctx.stay(allowed), label)
+        left = abs(ctx.step_no) / 1000 - ctx.now.timestamp()
+        if left > 0:  # a restarted job ticks at once
             return ctx.stay(left)
         if ctx.step_no < 0:
             raise StepTimeout("it would sleep for longer than its timeout")
@@ -114,25 +130,20 @@ class Step:
 
     def receive(self, job: Job, ctx: StepContext) -> StepResult:
         assert ctx.signal is not None
-        return self._wake(job, ctx, ctx.signal.payload, self._label(self._attempt(job, ctx).scope, ctx))
+        return self._wake(job, ctx, ctx.signal.payload, self._label(self._attempt(job, ctx).scope))
 
     def spawn(self, job: Job, ctx: StepContext) -> StepResult:
         task = self._task
         attempt, label = self._begin(job, ctx)
         attempt.hooks(task, "pre")
-        children = spawning.children(self._compiled, self._place, job, attempt.scope, ctx)
-        return _labelled(ctx, ctx.spawn(children, task.limit if isinstance(task, Each) else None), label)
+        children = spawning.children(self._compiled, self._layout, job, attempt.scope)
+        return _labelled(ctx.spawn(children, task.limit if isinstance(task, Each) else None), label)
 
     def join(self, job: Job, ctx: StepContext) -> None:
         """On leaving a task that spawned, for whatever reason."""
         run, task, attempt = active_step().run, self._task, self._attempt(job, ctx)
         group = run.related.child_group
-        if (
-            group is None
-            or not position.spawned_here(run)
-            or group.failed
-            or not isinstance(run.control.next_move, Next)
-        ):
+        if not (group and position.spawned_here(run) and not group.failed and isinstance(run.control.next_move, Next)):
             attempt.hooks(task, "finalize")
             return
         with attempt.finalizing_failures(task):
@@ -146,14 +157,14 @@ class Step:
 
     def unless_done(self, job: Job, ctx: StepContext) -> StepResult | None:
         """A job that fails in its `finalize` is restarted at its last task, which has done its work."""
-        return StepResult("skip") if job.last_visit == _visit_key(ctx) else None
+        return StepResult("skip") if job.last_visit == _visit_key() else None
 
     def unwind(self, job: Job, ctx: StepContext) -> None:
         """After a failure or a cancel: `finalize` of the switches that the run was in, innermost first."""
         ending = active_step().run.cleanup.ending
         if not ending or ending.status == Status.FINISHED:
             return
-        stopped = self._track.places[ending.place.step]
+        stopped = self._sequence.steps[ending.place.step]
         # A cancel that comes during an attempt stops the run at that step, with the step's work done.
         done, switch = job.passed == stopped.name, stopped.within
         if done and not stopped.closes:
@@ -166,14 +177,23 @@ class Step:
         return ctx.finish(job.carried.pop(END, None))
 
     def outputs(self, job: Job, ctx: StepContext) -> StepResult:
-        wanted = self._has_outputs(ctx)
-        return ctx.finish(self._compiled.pipeline.result(self._attempt(job, ctx).scope) if wanted else {})
+        if not self._has_outputs():
+            return ctx.finish({})
+        return ctx.finish(self._compiled.pipeline.result(self._attempt(job, ctx).scope))
 
     @property
     def _task(self) -> StepTask:
-        task = (self._place.closes or self._place).task
+        task = (self._layout.closes or self._layout).task
         assert task is not None
         return task
+
+    def _sends_once(self) -> bool:
+        task = (self._layout.closes or self._layout).task
+        calls = task.calls if task else []
+        if self._layout.name == UNWIND:
+            calls = [hook for each in self._sequence.all_tasks if isinstance(each, Switch) for hook in each.finalize]
+        requests = [call.params for call in calls if call.type == "http/request"]
+        return not all(effects.may_repeat(each.get("method", "GET"), each.get("idempotent")) for each in requests)
 
     def _attempt(self, job: Job, ctx: StepContext, prefix: str = "") -> Attempt:
         began, timeout = time.monotonic(), active_step().run.timeout
@@ -192,14 +212,14 @@ class Step:
         if self._compiled.credentials:
             active_step().secrets.add(self._compiled.credentials)
         scope = Scope(job.names, ctx.now, catalog.limits, find_secret)
-        return Attempt(catalog.handlers, scope, lambda place: HookContext(ctx, prefix + place) if place else ctx, wait)
+        return Attempt(catalog.handlers, scope, lambda hook: HookContext(ctx, prefix + hook) if hook else ctx, wait)
 
     def _begin(self, job: Job, ctx: StepContext) -> tuple[Attempt, str | None]:
         joblog.task_started(active_step().run)
         attempt = self._attempt(job, ctx)
-        return attempt, self._label(attempt.scope, ctx)
+        return attempt, self._label(attempt.scope)
 
-    def _label(self, scope: Scope, ctx: StepContext) -> str | None:
+    def _label(self, scope: Scope) -> str | None:
         """On one line, since the lines after it in the history's `detail` are what the task printed."""
         if not self._task.label:
             return None
@@ -212,38 +232,38 @@ class Step:
         attempt.hooks(self._task, "post")
         return self._complete(job, ctx, result, label)
 
-    def _finalize_outwards(self, job: Job, ctx: StepContext, switch: Place | None) -> None:
+    def _finalize_outwards(self, job: Job, ctx: StepContext, switch: StepLayout | None) -> None:
         if switch and switch.task:
             try:
                 self._attempt(job, ctx, f"{switch.number}/").hooks(switch.task, "finalize")
             finally:
                 self._finalize_outwards(job, ctx, switch.within)
 
-    def _has_outputs(self, ctx: StepContext) -> bool:
+    def _has_outputs(self) -> bool:
         ending = active_step().run.cleanup.ending
         return bool(self._compiled.pipeline.outputs) and (not ending or ending.status == Status.FINISHED)
 
     def _hand_on(self, job: Job, ctx: StepContext, result: Any) -> None:
         if result is not _NOTHING and result is not None:
             ctx.record(result)
-        following = self._place.next
+        following = self._layout.next
         if following and following.takes_result and result is not _NOTHING:
             job.carried[following.name] = result
         if following is None:
-            job.last_visit = _visit_key(ctx)
+            job.last_visit = _visit_key()
 
     def _complete(self, job: Job, ctx: StepContext, result: Any, label: str | None) -> StepResult:
-        """Go on. A track's last step is passed over when it has nothing to evaluate, which saves a message."""
+        """Go on. A sequence's last step is passed over when it has nothing to evaluate, which saves a message."""
         self._hand_on(job, ctx, result)
-        following = self._place.next and self._place.next.name
+        following = self._layout.next and self._layout.next.name
         if following == END:
-            return _labelled(ctx, self.end(job, ctx), label)
-        if following == OUTPUTS and not self._has_outputs(ctx):
-            return _labelled(ctx, ctx.finish({}), label)
+            return _labelled(self.end(job, ctx), label)
+        if following == OUTPUTS and not self._has_outputs():
+            return _labelled(ctx.finish({}), label)
         return StepResult("done", reason=label)
 
 
-def _visit_key(ctx: StepContext) -> str:
+def _visit_key() -> str:
     """A restart keeps it, unless the operator names a step."""
     return position.idempotency_key(active_step().run, active_step().run.visit, 0, None)
 
@@ -256,7 +276,7 @@ def _conclude(attempt: Attempt, task: StepTask, result: Any) -> None:
     attempt.hooks(task, "finalize")
 
 
-def _labelled(ctx: StepContext, result: StepResult, label: str | None) -> StepResult:
+def _labelled(result: StepResult, label: str | None) -> StepResult:
     """The history keeps a result's reason as its entry's `detail`."""
     active_step().results_made.remove(result)
     return replace(result, reason=label)

@@ -17,7 +17,7 @@ from orchestrator.errors import nearest
 from orchestrator.pipelines.effects import Effects, of_this_attempt
 from orchestrator.pipelines.expressions.functions import FUNCTIONS
 from orchestrator.pipelines.expressions.operators import OPERATORS
-from orchestrator.pipelines.expressions.syntax import parse_expression, refusal, split
+from orchestrator.pipelines.expressions.syntax import normal, parse_expression, refusal, split
 from orchestrator.pipelines.limits import DEFAULT_LIMITS, Limits
 from orchestrator.pipelines.values import NUMBER_TOO_LARGE, as_text, check_size, holds, kind_of, shown, weigh
 
@@ -90,11 +90,11 @@ class Rendering:
         )
 
     def evaluate(self, source: str) -> Any:
-        expression = parse_expression(source)
+        tree = parse_expression(source)
         self.evaluator = self.evaluator or _Evaluator(self.scope)
         try:
             self.scope.spend(0)  # a job's inputs go on after a refusal, to name every wrong one
-            result = self.evaluator.eval(source, expression.tree)
+            result = self.evaluator.eval(source, tree)
             size = weigh(result, self.scope.limits)
             self.size += size
             check_size(self.size, self.scope.limits)
@@ -109,8 +109,7 @@ class Rendering:
 
 
 def _look_up(members: Mapping[str, Any], name: str, what: str) -> Any:
-    # One Korean or accented word has two encodings, and macOS and Windows differ in which they type.
-    for spelling in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+    for spelling in (name, normal(name), unicodedata.normalize("NFD", name)):
         if spelling in members:
             return members[spelling]
     candidates = [member for member, _ in zip(members, range(1000), strict=False) if len(member) < 200]
@@ -149,7 +148,8 @@ class _Evaluator(SimpleEval):  # type: ignore[misc]
 
     def _eval_boolop(self, node: ast.BoolOp) -> Any:
         for operand in node.values[:-1]:
-            if holds(value := self._eval(operand)) == isinstance(node.op, ast.Or):
+            value = self._eval(operand)
+            if holds(value) == isinstance(node.op, ast.Or):
                 return value
         return self._eval(node.values[-1])
 

@@ -13,15 +13,7 @@ from typing import Any
 
 from orchestrator.errors import nearest
 from orchestrator.pipelines.limits import Limits
-from orchestrator.pipelines.values import (
-    as_boolean,
-    as_integer,
-    as_number,
-    as_text,
-    check_size,
-    is_number,
-    shown,
-)
+from orchestrator.pipelines.values import as_boolean, as_integer, as_number, as_text, check_size, is_number, shown
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MAX_WIDTH = 1000
@@ -30,7 +22,7 @@ MAX_DATE_PATTERN = 200
 
 _PLACEHOLDER = re.compile(r"%(?:([1-9][0-9]{0,3})\$)?([-+0, ]*)([0-9]*)(?:\.([0-9]+))?(.?)", re.DOTALL)
 _DATE_FIELD = re.compile(r"'((?:[^']|'')*)'|([A-Za-z])\2*")
-_NUMERIC_FIELDS = {"y": "year", "M": "month", "d": "day", "H": "hour", "m": "minute", "s": "second"}
+_DIRECTIVES = {"yy": "%y", "MMM": "%b", "MMMM": "%B", "E": "%a", "EEEE": "%A", "Z": "%z"}
 _zones = cache(zoneinfo.available_timezones)
 
 
@@ -66,8 +58,11 @@ def _format_value(value: Any, flags: str, width: str, precision: str | None, kin
     if kind in "sSb":
         text = as_text(as_boolean(value) if kind == "b" else value)[: int(precision) if precision else None]
         return format(text.upper() if kind == "S" else text, ("<" if "-" in flags else ">") + width)
-    sign = "+" if "+" in flags else " " if " " in flags else ""
-    layout = f"<{sign}" if "-" in flags else f"{sign}0" if "0" in flags and width else sign
+    layout = max((flag for flag in flags if flag in "+ "), default="")  # a plus outranks a space
+    if "-" in flags:
+        layout = f"<{layout}"
+    elif "0" in flags and width:
+        layout += "0"
     layout += width + ("," if "," in flags else "")
     if kind != "f":
         return format(as_integer(value), layout + kind)
@@ -95,29 +90,20 @@ def format_date(date: Any, pattern: str, zone: Any) -> str:
 
 def _date_field(field: re.Match[str], moment: datetime) -> str:
     letter, count = field[2], len(field[0])
-    match letter:
-        case None:
-            return field[1].replace("''", "'") or "'"
-        case "y" if count == 2:
-            return f"{moment:%y}"
-        case "M" if count > 2:
-            return f"{moment:%b}" if count == 3 else f"{moment:%B}"
-        case "E":
-            return f"{moment:%a}" if count < 4 else f"{moment:%A}"
-        case "h":
-            return str(moment.hour % 12 or 12).zfill(count)
-        case "a":
-            return "AM" if moment.hour < 12 else "PM"
-        case "S":
-            return str(moment.microsecond // 1000).zfill(count)
-        case "Z":
-            return f"{moment:%z}"
-        case "X":
-            offset = f"{moment:%z}"
-            spellings = (offset[:3], offset, f"{offset[:3]}:{offset[3:]}")
-            return spellings[min(count, 3) - 1] if moment.utcoffset() else "Z"
-        case _ if letter in _NUMERIC_FIELDS:
-            return str(getattr(moment, _NUMERIC_FIELDS[letter])).zfill(count)
+    if letter is None:
+        return field[1].replace("''", "'") or "'"
+    if letter == "X":
+        offset = f"{moment:%z}"
+        spellings = (offset[:3], offset, f"{offset[:3]}:{offset[3:]}")
+        return spellings[min(count, 3) - 1] if moment.utcoffset() else "Z"
+    if letter == "a":  # not %p, which some locales leave empty
+        return "AM" if moment.hour < 12 else "PM"
+    if directive := _DIRECTIVES.get(field[0][:4]) or _DIRECTIVES.get(letter):
+        return moment.strftime(directive)
+    numbers = dict(zip("yMdHms", moment.timetuple(), strict=False))
+    numbers |= {"h": moment.hour % 12 or 12, "S": moment.microsecond // 1000}
+    if letter in numbers:
+        return str(numbers[letter]).zfill(count)
     raise ValueError(
         f"{shown(field[0])} is not a date field. Use yyyy, MM, dd, HH, hh, mm, ss, SSS, a, E, Z or X, "
         "and put other letters in single quotes"

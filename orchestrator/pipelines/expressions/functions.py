@@ -5,15 +5,17 @@ from __future__ import annotations
 import inspect
 import uuid
 from collections.abc import Callable
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from orchestrator.pipelines.expressions.formatting import EPOCH, format_date, format_text
+from orchestrator.pipelines.limits import Limits
 from orchestrator.pipelines.values import (
     as_boolean,
     as_decimal,
     as_integer,
+    as_list,
     as_number,
     as_text,
     check_size,
@@ -21,10 +23,16 @@ from orchestrator.pipelines.values import (
     kind_of,
 )
 
-if TYPE_CHECKING:
-    from orchestrator.pipelines.expressions.evaluation import Scope
-
 _MOST_PLACES = 15
+
+
+class Scope(Protocol):
+    """What the functions need of the scope that calls them."""
+
+    now: datetime
+    limits: Limits
+
+    def secret(self, name: str) -> str: ...
 
 
 def _list(function: str, value: Any) -> list[Any]:
@@ -54,7 +62,7 @@ def _concat(scope: Scope, first: Any, *others: Any) -> Any:
 
 
 def _flatten(scope: Scope, lists: Any) -> list[Any]:
-    return [item for part in _list("flatten", lists) for item in (part if isinstance(part, list) else [part])]
+    return [item for part in _list("flatten", lists) for item in as_list(part)]
 
 
 def _sort(scope: Scope, items: Any) -> list[Any]:

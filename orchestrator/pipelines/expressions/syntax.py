@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import ast
 import re
+import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 from pydantic import BaseModel
 
 from orchestrator.errors import nearest
-from orchestrator.pipelines.errors import ExpressionError
+from orchestrator.pipelines.errors import ExpressionError, sentence
 from orchestrator.pipelines.expressions.functions import FUNCTIONS, check_call
 from orchestrator.pipelines.expressions.operators import OPERATORS
-from orchestrator.pipelines.values import shown
+from orchestrator.pipelines.values import member_keys, shown
 
 MAX_LENGTH = 4000
 MAX_NESTING = 100
@@ -40,11 +41,9 @@ _NODES = {
 }
 
 
-class Expression(NamedTuple):
-    """What stands between `${` and `}`."""
-
-    source: str
-    tree: ast.expr
+def normal(name: str) -> str:
+    """A name in NFC. One Korean or accented word has two encodings, and macOS and Windows type different ones."""
+    return unicodedata.normalize("NFC", name)
 
 
 def is_name(text: str) -> bool:
@@ -58,9 +57,7 @@ def has_expression(value: Any) -> bool:
     """Whether there is a `${…}` anywhere in a value."""
     if isinstance(value, str):
         return "${" in _OPENING.findall(value)
-    if isinstance(value, dict | list):
-        return any(map(has_expression, value.values() if isinstance(value, dict) else value))
-    return False
+    return any(has_expression(value[key]) for key in member_keys(value))
 
 
 def split(text: str) -> Iterator[tuple[bool, str]]:
@@ -85,7 +82,7 @@ def _closing_brace(text: str, start: int) -> int:
     for token in _BRACE.finditer(text, start, start + MAX_LENGTH + 1):
         if token[0] in ("'", '"'):
             break
-        depth += (token[0] == "{") - (token[0] == "}")
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
         if depth == 0:
             return token.start()
     within = f" within the limit of {MAX_LENGTH:,} characters" if len(text) - start > MAX_LENGTH else ""
@@ -96,16 +93,15 @@ def _closing_brace(text: str, start: int) -> int:
 
 
 def refusal(source: str, problem: object) -> ExpressionError:
-    ending = "" if str(problem).endswith((".", "?")) else "."
-    return ExpressionError(f"In {shown('${' + source + '}')}: {problem}{ending}")
+    return ExpressionError(sentence(f"In {shown('${' + source + '}')}: {problem}"))
 
 
 @lru_cache(maxsize=4096)
-def parse_expression(source: str) -> Expression:
+def parse_expression(source: str) -> ast.expr:
     """Parse an expression, and refuse whatever the language lacks."""
     try:
         python, words = _to_python(source)
-        return Expression(source, _restore(ast.parse(python, mode="eval").body, words, 0))
+        return cast(ast.expr, _restore(ast.parse(python, mode="eval").body, words, 0))
     except SyntaxError:
         raise refusal(source, "this is not a valid expression. Check its operators and brackets") from None
     except (RecursionError, MemoryError):
@@ -122,7 +118,7 @@ def _nodes_in(value: Any) -> Iterator[ast.AST]:
             yield from _nodes_in(member)
     elif isinstance(value, str) and "${" in value:
         try:
-            trees = [parse_expression(part).tree for is_expression, part in split(value) if is_expression]
+            trees = [parse_expression(part) for is_expression, part in split(value) if is_expression]
         except ExpressionError:  # text that is never evaluated, such as a script
             return
         for tree in trees:

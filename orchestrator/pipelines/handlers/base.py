@@ -19,15 +19,13 @@ from orchestrator import redaction
 from orchestrator.authoring.results import StepResult
 from orchestrator.errors import DefinitionError
 from orchestrator.pipelines import effects, secrets
-from orchestrator.pipelines.durations import Duration
-from orchestrator.pipelines.errors import Diverted, TaskRefused
+from orchestrator.pipelines.errors import Diverted, TaskRefused, sentence
 from orchestrator.pipelines.expressions.evaluation import Rendering, Scope
 from orchestrator.pipelines.expressions.syntax import has_expression
-from orchestrator.pipelines.language.model import StepTask
+from orchestrator.pipelines.language.fields import Duration
+from orchestrator.pipelines.language.model import StepTask, keys_of
 from orchestrator.pipelines.values import weigh
 from orchestrator.runtime.coroutines import run_to_end
-
-TASK_KEYS = frozenset(field.alias or name for name, field in StepTask.model_fields.items())
 
 _DURATIONS: list[tuple[Any, Any]] = [(timedelta, Duration), (timedelta | None, Duration | None)]
 
@@ -48,8 +46,7 @@ class Evaluation(enum.Enum):
 
 def explain(error: ErrorDetails, instead: str | None = None) -> str:
     """One of pydantic's errors as the end of a sentence, without the value, which may be a secret."""
-    text = instead or error["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1)
-    return text if text.endswith((".", "?")) else f"{text}."
+    return sentence(instead or error["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1))
 
 
 class Handler:
@@ -73,7 +70,7 @@ class Handler:
 
     def _build_model(self, parameters: list[inspect.Parameter]) -> type[BaseModel]:
         for each in parameters:
-            if each.name in TASK_KEYS:
+            if each.name in keys_of(StepTask):
                 raise DefinitionError(
                     f"The handler {self.type!r} cannot have a parameter {each.name!r}, "
                     "because every task has that key. Rename the parameter."
@@ -122,7 +119,8 @@ class Handler:
             self.model.model_validate(known)
         except ValidationError as error:
             for detail in error.errors():
-                if (key := str(detail["loc"][0])) not in later:
+                key = str(detail["loc"][0])
+                if key not in later:
                     yield key, self._describe(detail)
 
     def _describe(self, error: ErrorDetails) -> str:

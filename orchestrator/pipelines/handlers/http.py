@@ -23,7 +23,6 @@ from orchestrator.pipelines.values import shown
 from orchestrator_stores.errors import ConfigurationError
 
 _MAX_REDIRECTS = 10
-_NOT_IDEMPOTENT = ("POST", "PATCH")
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
 _NOT_SENT_AGAIN = (
     "The request may have been carried out, so it is not sent again. Check that before restarting the job. "
@@ -117,7 +116,7 @@ class Http:
         idempotent: bool | None = None,
     ) -> dict[str, Any]:
         """Sends a request, and gives the reply's `status`, `headers` and `body`."""
-        if sum(content is not None for content in (json, form, body)) > 1:
+        if [json, form, body].count(None) < 2:
             raise TaskRefused("Give only one of 'json', 'form' and 'body'.")
         if _climbs(re.split(r"[?#]", url)[0]):
             raise TaskRefused("The path of 'url' must not hold '.' or '..' as a segment.")
@@ -137,11 +136,9 @@ class Http:
                 raise TaskRefused("'url' is not a valid URL.") from None
             if auth:
                 request = next(auth.auth_flow(request))
-            if ctx is not None and method in _NOT_IDEMPOTENT:
+            if ctx is not None and method in ("POST", "PATCH"):
                 request.headers.setdefault("Idempotency-Key", ctx.idempotency_key)
-            if idempotent is None:
-                idempotent = method not in _NOT_IDEMPOTENT
-            return self._send(client, request, given, idempotent)
+            return self._send(client, request, given, effects.may_repeat(method, idempotent))
 
     def _send(
         self, client: httpx.Client, request: httpx.Request, given: Iterable[str], idempotent: bool

@@ -1,7 +1,13 @@
-"""Kills a script and all that it started. It also runs as a program, so it imports only the standard library."""
+"""A program that kills a script and all that it started, unless it is told in time that the script has ended.
+
+A killed worker can end nothing, but its end of this program's standard input closes. It imports only the standard
+library, and exits with 1 if it has killed.
+"""
 
 import contextlib
+import glob
 import os
+import select
 import signal
 import sys
 
@@ -11,11 +17,14 @@ def kill_session(leader: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
     # `timeout` and `set -m` move a command to a group of its own.
-    for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
+    for name in glob.glob("[0-9]*", root_dir="/proc"):
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            if name.isdigit() and os.getsid(int(name)) == leader:
+            if os.getsid(int(name)) == leader:
                 os.killpg(os.getpgid(int(name)), signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    kill_session(int(sys.argv[1]))
+    readable, _, _ = select.select([0], [], [], float(sys.argv[2]))
+    if not (readable and os.read(0, 1)):
+        kill_session(int(sys.argv[1]))
+        sys.exit(1)

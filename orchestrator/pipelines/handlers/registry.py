@@ -45,6 +45,11 @@ class Handlers:
     def __iter__(self) -> Iterator[Handler]:
         return iter(self._handlers.values())
 
+    @property
+    def taking_name(self) -> list[str]:
+        """The types for which `name` is a parameter, and not Piper's word for `output`."""
+        return [handler.type for handler in self if "name" in handler.parameters]
+
     def register(self, kind: str) -> Callable[[F], F]:
         """Decorate the function that carries out tasks of this type. It may replace a built-in handler."""
         if not isinstance(kind, str) or not re.fullmatch(r"\S+", kind):

@@ -28,20 +28,8 @@ _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR")
 _MAX_OUTPUT = DEFAULT_LIMITS.max_state_bytes
 # The script begins only once its watcher is there.
 _WHEN_TOLD = 'read -r _ && exec bash -euo pipefail -c "$1" </dev/null'
-# A killed worker can end nothing. Its end of the watcher's pipe closes, though, and `read` then fails.
-_WATCH = 'read -r _ || exec "$@"'
 
 _Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-
-
-def _watcher(leader: int) -> subprocess.Popen[bytes]:
-    """A process that kills the script's session, unless it is told that the script has ended."""
-    return subprocess.Popen(
-        ["/bin/sh", "-c", _WATCH, "sh", sys.executable, "-I", "-S", killing.__file__, str(leader)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,
-    )
 
 
 def _tell(process: subprocess.Popen[bytes]) -> None:
@@ -76,43 +64,32 @@ class Shell:
             )
         except (OSError, ValueError) as error:
             raise TaskRefused(f"bash could not start with this script and env: {error}.") from None
-        with process, _watcher(process.pid) as watcher:
-            output, complaint = self._collect(process)
+        watch = [sys.executable, "-I", "-S", killing.__file__, str(process.pid), str(self.timeout)]
+        # An error, such as the task's own time limit, closes the watcher's input untold, so it kills the script.
+        with process, subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True) as watcher:
+            output, complaint = _collect(process)
             _tell(watcher)
+        if watcher.returncode:
+            raise StepTimeout(f"The script ran past enable_shell's timeout of {self.timeout:g} s.")
         if process.returncode:
             hint = " A job's values reach a script through 'env'." if "unbound variable" in complaint else ""
             raise TaskFailed(f"The script ended with status {process.returncode}. {complaint}{hint}".strip())
         return output.decode(errors="replace").rstrip("\n")
 
-    def _collect(self, process: subprocess.Popen[bytes]) -> tuple[bytes, str]:
-        stdout, stderr = process.stdout, process.stderr
-        assert stdout and stderr
-        timed_out = threading.Event()
 
-        def expire() -> None:
-            timed_out.set()
-            killing.kill_session(process.pid)
-
-        tail: deque[bytes] = deque(maxlen=20)
-        reader = threading.Thread(target=tail.extend, args=[iter(lambda: stderr.read(1000), b"")], daemon=True)
-        timer = threading.Timer(self.timeout, expire)
-        try:
-            reader.start()
-            timer.start()
-            _tell(process)
-            output = stdout.read(_MAX_OUTPUT + 1)
-            if len(output) > _MAX_OUTPUT:
-                raise TaskRefused(f"The script printed more than the limit of {_MAX_OUTPUT:,} bytes.")
-            process.wait()
-            reader.join()
-        except BaseException:
-            # That includes the task's own time limit, which must not leave the script running.
-            killing.kill_session(process.pid)
-            raise
-        finally:
-            timer.cancel()
-        if timed_out.is_set():
-            raise StepTimeout(f"The script ran past enable_shell's timeout of {self.timeout:g} s.")
-        # Masked before it is cut, since half of a secret would not be recognised.
-        hidden = secrets.to_mask(effects.of_this_attempt().secrets)
-        return output, loggable(redaction.scrub(b"".join(tail).decode(errors="replace"), hidden)[-1500:])
+def _collect(process: subprocess.Popen[bytes]) -> tuple[bytes, str]:
+    """Let the script run, and give its output and the end of its standard error."""
+    stdout, stderr = process.stdout, process.stderr
+    assert stdout and stderr
+    tail: deque[bytes] = deque(maxlen=20)
+    reader = threading.Thread(target=tail.extend, args=[iter(lambda: stderr.read(1000), b"")], daemon=True)
+    reader.start()
+    _tell(process)
+    output = stdout.read(_MAX_OUTPUT + 1)
+    if len(output) > _MAX_OUTPUT:
+        raise TaskRefused(f"The script printed more than the limit of {_MAX_OUTPUT:,} bytes.")
+    process.wait()
+    reader.join()
+    # Masked before it is cut, since half of a secret would not be recognised.
+    hidden = secrets.to_mask(effects.of_this_attempt().secrets)
+    return output, loggable(redaction.scrub(b"".join(tail).decode(errors="replace"), hidden)[-1500:])

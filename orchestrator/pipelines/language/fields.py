@@ -6,18 +6,18 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
-from orchestrator import validation
-from orchestrator.pipelines.durations import LONGEST
+from orchestrator import durations, validation
 from orchestrator.pipelines.errors import TaskRefused
 from orchestrator.pipelines.expressions.evaluation import Scope
 from orchestrator.pipelines.expressions.syntax import has_expression, is_name
-from orchestrator.pipelines.values import as_integer, as_number, as_text, kind_of, shown
+from orchestrator.pipelines.values import as_integer, as_list, as_number, as_text, kind_of, shown
 
 T = TypeVar("T")
 
 EXPRESSION_SCHEMA = {"type": "string", "pattern": r"\$\{"}
+DURATION_SCHEMA = {"type": "string", "pattern": durations.PATTERN, "examples": ["30s", "5m"]}
 
 
 def _text(value: Any) -> str:
@@ -65,25 +65,24 @@ def a_list(value: Any) -> list[Any]:
 
 def named_values(value: Any) -> dict[str, Any]:
     """A mapping, or Piper's list of mappings with one name each."""
-    parts = value if isinstance(value, list) else [value]
+    parts = as_list(value)
     if not all(isinstance(part, dict) for part in parts):
         raise ValueError(f"it must be a mapping of names to values, not {kind_of(value)}")
-    pairs = [pair for part in parts for pair in _pairs(part, isinstance(value, list))]
+    pairs: list[tuple[str, Any]] = []
+    for part in parts:
+        # In a list, people also write an entry the way that `outputs` are written.
+        if isinstance(value, list) and part.keys() == {"name", "value"}:
+            pairs.append((_text(part["name"]), part["value"]))
+        else:
+            pairs += part.items()
     if len(dict(pairs)) < len(pairs):
         raise ValueError("it gives the same name twice")
     return dict(pairs)
 
 
-def _pairs(part: dict[str, Any], in_list: bool) -> list[tuple[str, Any]]:
-    # In a list, people also write an entry the way that `outputs` are written.
-    if in_list and part.keys() == {"name", "value"}:
-        return [(_text(part["name"]), part["value"])]
-    return list(part.items())
-
-
 def milliseconds(value: Any) -> timedelta:
     amount = float(as_number(value))
-    if not 0 <= amount <= LONGEST.total_seconds() * 1000:
+    if not 0 <= amount <= durations.LONGEST_WRITTEN.total_seconds() * 1000:
         raise ValueError(f"{shown(value)} milliseconds is not between zero and 100 years")
     return timedelta(milliseconds=amount)
 
@@ -110,7 +109,8 @@ def evaluated(key: str, convert: Callable[[Any], T], written: Any, scope: Scope)
 NOT_EMPTY = (AfterValidator(_not_empty), Field(json_schema_extra={"minItems": 1}))
 NOT_BLANK = (AfterValidator(_not_empty),)
 Text = Annotated[str, BeforeValidator(_text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
-Fixed = Annotated[Text, AfterValidator(_not_empty), AfterValidator(_fixed), AfterValidator(_storable)]
+Fixed = Annotated[Text, *NOT_BLANK, AfterValidator(_fixed), AfterValidator(_storable)]
 Name = Annotated[str, BeforeValidator(_text), AfterValidator(_name)]
+Duration = Annotated[timedelta, PlainValidator(durations.parse), WithJsonSchema(DURATION_SCHEMA)]
 WHOLE = BeforeValidator(lambda value: as_integer(_fixed(value)))
 Count = Annotated[int, Field(ge=0, le=1_000_000), WHOLE]

@@ -9,12 +9,14 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 from pydantic_core import to_jsonable_python
 
 from orchestrator.errors import InvalidInput, nearest
-from orchestrator.pipelines.errors import ExpressionError
+from orchestrator.pipelines.errors import ExpressionError, sentence
+from orchestrator.pipelines.expressions.evaluation import Scope
+from orchestrator.pipelines.expressions.syntax import normal
 from orchestrator.pipelines.values import (
     as_boolean,
     as_integer,
@@ -28,10 +30,6 @@ from orchestrator.pipelines.values import (
     weigh,
 )
 
-if TYPE_CHECKING:
-    from orchestrator.pipelines.expressions.evaluation import Scope
-    from orchestrator.pipelines.language.model import Input
-
 InputType = Literal["string", "integer", "number", "boolean", "list", "object"]
 
 SPELLINGS: dict[str, InputType] = {
@@ -44,6 +42,16 @@ SPELLINGS: dict[str, InputType] = {
 }
 _ALIKE = 0.65  # `dry` is like `dryRun`, and `userId` is not like `userName`
 _MOST_COMPARED = 100
+
+
+class Declared(Protocol):
+    """An entry of a pipeline's `inputs`."""
+
+    name: str
+    type: InputType | None
+    required: bool
+    secret: bool
+    default: Any
 
 
 @dataclass(frozen=True)
@@ -104,7 +112,7 @@ CONVERSIONS: dict[InputType | None, Callable[[Any], Any]] = {
 
 
 def bind_inputs(
-    declared: Iterable[Input], given: Mapping[str, Any], scope: Scope, used: Callable[[], Iterable[str]]
+    declared: Iterable[Declared], given: Mapping[str, Any], scope: Scope, used: Callable[[], Iterable[str]]
 ) -> None:
     """Put a job's first variables in `scope`, or raise `InvalidInput` naming each input that is wrong.
 
@@ -134,13 +142,13 @@ def bind_inputs(
             problem = str(error)
             if entry and entry.secret and given.get(name):
                 problem = problem.replace(shown(given[name]), "its value")
-            problems.append(f"Input {shown(name)}: {problem}{'' if problem.endswith(('.', '?')) else '.'}")
+            problems.append(sentence(f"Input {shown(name)}: {problem}"))
     if problems:
         raise InvalidInput("\n".join(problems))
 
 
 def _misspelt(
-    undeclared: list[str], inputs: Mapping[str, Input], given: Mapping[str, Any], used: Callable[[], Iterable[str]]
+    undeclared: list[str], inputs: Mapping[str, Declared], given: Mapping[str, Any], used: Callable[[], Iterable[str]]
 ) -> dict[str, str]:
     """By declared input: a name that was sent, that the pipeline never reads, and that looks like the input's."""
     by_letters = {_letters(name): name for name in inputs}
@@ -155,15 +163,15 @@ def _misspelt(
     if not alike:
         return {}
     # Another encoding of a declared name is read by expressions as that name, and so is no input of its own.
-    read = {unicodedata.normalize("NFC", name) for name in used() if name not in inputs}
-    return {meant: name for meant, name in alike if unicodedata.normalize("NFC", name) not in read}
+    read = {normal(name) for name in used() if name not in inputs}
+    return {meant: name for meant, name in alike if normal(name) not in read}
 
 
 def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name[:200]).casefold())
 
 
-def _bind(entry: Input, value: Any, scope: Scope) -> Any:
+def _bind(entry: Declared, value: Any, scope: Scope) -> Any:
     # A form sends a field that was left blank as empty text.
     takes_blank = entry.type in ("string", None) and not entry.required
     if value is None or (_is_blank(value) and not takes_blank):

@@ -25,14 +25,15 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 from pydantic.json_schema import SkipJsonSchema
 
-from orchestrator.pipelines.durations import DURATION_SCHEMA, Duration, parse_duration
+from orchestrator import durations
 from orchestrator.pipelines.expressions.evaluation import Scope
 from orchestrator.pipelines.expressions.syntax import variables_in
 from orchestrator.pipelines.language import fields
-from orchestrator.pipelines.language.fields import Count, Fixed, Name, Text, evaluated, now_or_later
+from orchestrator.pipelines.language.fields import Count, Duration, Fixed, Name, Text, evaluated, now_or_later
 from orchestrator.pipelines.language.inputs import SPELLINGS, InputType, bind_inputs, input_type
 from orchestrator.pipelines.values import as_text, same
 
+STAGES = ("pre", "tasks", "post", "finalize")
 _INPUT_TYPES = [spelling for name in SPELLINGS for spelling in (name, name.title(), name.upper())]
 
 
@@ -116,6 +117,12 @@ class StepTask(BaseTask):
     pre: tuple[InlineTask, ...] = ()
     post: tuple[InlineTask, ...] = ()
     finalize: tuple[InlineTask, ...] = ()
+
+    @property
+    def calls(self) -> list[HandlerTask | InlineTask]:
+        """The handlers that its step calls: its own, if it has one, and its hooks."""
+        own = [self] if isinstance(self, HandlerTask) else []
+        return [*own, *self.pre, *self.post, *self.finalize]
 
 
 class HandlerTask(StepTask):
@@ -251,13 +258,13 @@ class Sleep(StepTask):
 
     type: Literal["time/sleep"]
     millis: Annotated[Any, *now_or_later(fields.milliseconds, {"type": "number", "minimum": 0})] = None
-    duration: Annotated[Any, *now_or_later(parse_duration, DURATION_SCHEMA)] = None
+    duration: Annotated[Any, *now_or_later(durations.parse, fields.DURATION_SCHEMA)] = None
 
     def length(self, scope: Scope) -> timedelta:
         """How long to wait."""
         if self.millis is not None:
             return evaluated("millis", fields.milliseconds, self.millis, scope)
-        return evaluated("duration", parse_duration, self.duration, scope)
+        return evaluated("duration", durations.parse, self.duration, scope)
 
 
 class CeleryTask(StepTask):

@@ -1,15 +1,17 @@
 """YAML text to plain JSON values that remember their lines.
 
-Values are built from the parser's events, so that an alias is weighed before anything expands it.
+Values are built from the parser's events, so that an alias is weighed before its anchor's events are read again.
 """
 
 from __future__ import annotations
 
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
@@ -19,7 +21,7 @@ from orchestrator.errors import nearest
 from orchestrator.pipelines.errors import Fault, InvalidPipeline
 from orchestrator.pipelines.language.syntax_faults import syntax_fault
 from orchestrator.pipelines.limits import DEFAULT_LIMITS, Limits
-from orchestrator.pipelines.values import shown
+from orchestrator.pipelines.values import as_list, shown
 
 _WORDS = {
     **dict.fromkeys(("", "~", "null", "Null", "NULL")),
@@ -35,6 +37,13 @@ _COLON = re.compile(r"\s*:")
 _TAGS = {"str": str, "int": int, "float": float, "bool": bool, "null": type(None), "seq": list, "map": dict}
 
 
+class Mark(NamedTuple):
+    """Where a value was written and, if YAML has read it as a number or a boolean, how."""
+
+    line: int
+    spelling: str | None = None
+
+
 @dataclass
 class Document:
     """The values of one YAML text, and the faults that did not stop it being read."""
@@ -43,31 +52,19 @@ class Document:
     text: str = ""
     faults: list[Fault] = field(default_factory=list)
     warnings: list[Fault] = field(default_factory=list)
-    # By id of a list or dict: itself (which keeps the id in use), its line and its members' lines.
-    places: dict[int, tuple[object, int, dict[Any, int]]] = field(default_factory=dict)
-    # By id of a list or dict, and key: how a number or a boolean without quotes was written.
-    spellings: dict[tuple[int, str | int], str] = field(default_factory=dict)
+    # By id of a list or dict: itself (which keeps the id in use), its line and its members' marks.
+    marks: dict[int, tuple[object, int, dict[Any, Mark]]] = field(default_factory=dict)
 
-    def spelling(self, container: object, key: str | int) -> str | None:
-        """How a member was written, if YAML has read it as a number or a boolean."""
-        return self.spellings.get((id(container), key))
+    def mark(self, container: object, key: object = None) -> Mark:
+        """The mark of a member of a list or mapping, or else of the container itself."""
+        _, line, members = self.marks.get(id(container), (None, 1, {}))
+        return members.get(key, Mark(line))
 
-    def copy(self, value: Any) -> Any:
-        """A copy with the same lines and spellings. One anchor's value may be text in one place and not in another."""
-        if not isinstance(value, dict | list):
-            return value
-        copied = value.copy()
-        self.places[id(copied)] = (copied, *self.places[id(value)][1:])
-        for key in value if isinstance(value, dict) else range(len(value)):
-            copied[key] = self.copy(value[key])
-            if written := self.spelling(value, key):
-                self.spellings[id(copied), key] = written
-        return copied
+    def fault(self, container: object, key: object, message: str) -> None:
+        self.faults.append(Fault(self.mark(container, key).line, message))
 
-    def line(self, container: object, key: object = None) -> int:
-        """The line of a member of a list or mapping, or else of the container itself."""
-        _, own, members = self.places.get(id(container), (None, 1, {}))
-        return members.get(key, own)
+    def warn(self, container: object, key: object, message: str) -> None:
+        self.warnings.append(Fault(self.mark(container, key).line, message))
 
 
 def read_yaml(
@@ -76,7 +73,7 @@ def read_yaml(
     """Read one YAML 1.2 document, or raise `InvalidPipeline`. `count_faults` helps to find a wrong indentation."""
     text = _decode(source, limits)
     try:
-        return replace(_Builder(text, limits).build(), text=text)
+        return _Builder(text, limits).build()
     except MarkedYAMLError as error:
         raise InvalidPipeline([syntax_fault(error, text, count_faults)]) from None
     except ReaderError as error:
@@ -115,21 +112,28 @@ def _plain_scalar(text: str) -> Any:
     return text
 
 
+def _mark(event: Any, value: object = None) -> Mark:
+    is_spelt = isinstance(value, int | float) and event.tag is None
+    return Mark(event.start_mark.line + 1, event.value if is_spelt else None)
+
+
 class _Builder:
+    """Each use of an anchor gets a value of its own, since it may be text for one key and a number for another."""
+
     def __init__(self, text: str, limits: Limits) -> None:
         self.text = text
         self.limits = limits
-        self.document = Document()
-        self.events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
-        self.anchors: dict[str, tuple[Any, int, int]] = {}
-        self.anchored_spellings: dict[str, str | None] = {}
-        self.size = len(text.encode())
-        self.deepest = 0
+        self.document = Document(text=text)
+        self.parser: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
+        self.parsed: Any = None  # the parser's latest event
         self.line = 1
-        self.position = 0
+        self.read: list[Any] = []  # every event so far, with the aliases expanded
+        self.repeating: deque[Any] = deque()
+        self.anchors: dict[str, tuple[slice, int]] = {}  # its events in `read`, and its expanded size
+        self.size = len(text.encode())
 
     def build(self) -> Document:
-        while not isinstance(event := self.next(), events.StreamEndEvent):
+        for event in self.until(events.StreamEndEvent):
             if isinstance(event, events.NodeEvent):
                 line, value = self.line, self.node(event, 0)
                 if self.document.data is None:
@@ -138,91 +142,79 @@ class _Builder:
                     raise _refusal(line, "A second YAML document starts here. Keep one pipeline in a file.")
         return self.document
 
+    def until(self, end: type) -> Iterator[Any]:
+        return takewhile(lambda event: not isinstance(event, end), iter(self.next, None))
+
     def next(self) -> Any:
+        """The next event. An alias gives those of its anchor."""
+        self.read.append(self.repeating.popleft() if self.repeating else self.parse())
+        return self.read[-1]
+
+    def parse(self) -> Any:
         try:
-            event = next(self.events)
+            event = self.parsed = next(self.parser)
         except (AssertionError, ValueError, OverflowError):
             # The parser lets these escape for a version such as %YAML 1.9 and an escape such as \UFFFFFFFF.
             raise _refusal(self.line, "This is not valid YAML. Check a \\U escape or a %YAML line here.") from None
-        self.line, self.position = event.start_mark.line + 1, event.end_mark.index
-        return event
+        self.line = event.start_mark.line + 1
+        if not isinstance(event, events.AliasEvent):
+            return event
+        if event.anchor not in self.anchors:
+            message = f"The alias {shown(event.anchor)} needs an anchor that ends before it."
+            raise _refusal(self.line, message + nearest(event.anchor, self.anchors))
+        span, size = self.anchors[event.anchor]
+        self.size += size
+        if self.size > self.limits.max_pipeline_bytes:
+            raise _refusal(self.line, f"Aliases expand the pipeline past {_size_limit(self.limits)}")
+        self.repeating += self.read[span]
+        return self.repeating.popleft()
 
     def fault(self, line: int, message: str) -> None:
         self.document.faults.append(Fault(line, message))
 
-    def reach(self, depth: int) -> None:
-        if depth > self.limits.max_depth:
-            limit = f"the limit of {self.limits.max_depth} levels (max_depth)"
-            raise _refusal(self.line, f"The nesting is deeper than {limit}. Move a part into a subflow.")
-        self.deepest = max(self.deepest, depth)
-
-    def node(self, event: Any, depth: int) -> Any:
-        if isinstance(event, events.AliasEvent):
-            return self.alias(event.anchor, depth)
-        line, size_before, deepest_before = self.line, self.size, self.deepest
-        self.deepest = depth
-        if isinstance(event, events.ScalarEvent):
-            value = self.scalar(event)
-        else:
-            self.reach(depth + 1)
-            is_list = isinstance(event, events.SequenceStartEvent)
-            value, lines = self.sequence(depth + 1) if is_list else self.mapping(depth + 1)
-            self.document.places[id(value)] = (value, line, lines)
-        if event.tag not in (None, "!"):
-            value = self.tagged(value, event.tag, line)
-        if event.anchor:
-            self.anchored_spellings[event.anchor] = self.spelling(event, value)
-            written = len(self.text[event.start_mark.index : self.position].encode())
-            self.anchors[event.anchor] = (value, written + self.size - size_before, self.deepest - depth)
-        self.deepest = max(self.deepest, deepest_before)
-        return value
-
-    def alias(self, name: str, depth: int) -> Any:
-        if name not in self.anchors:
-            message = f"The alias {shown(name)} needs an anchor that ends before it."
-            raise _refusal(self.line, message + nearest(name, self.anchors))
-        value, size, height = self.anchors[name]
-        self.size += size
-        if self.size > self.limits.max_pipeline_bytes:
-            raise _refusal(self.line, f"Aliases expand the pipeline past {_size_limit(self.limits)}")
-        self.reach(depth + height)
-        return self.document.copy(value)
-
-    def member(self, container: Any, key: str | int, event: Any, depth: int) -> Any:
-        """The value that starts with this event, noting how it was written."""
-        value = self.node(event, depth)
-        if written := self.spelling(event, value):
-            self.document.spellings[id(container), key] = written
-        if isinstance(event, events.ScalarEvent) and event.style is None and isinstance(value, str):
-            if key != "type":
-                self.warn_if_cut(event.end_mark)
-            if event.end_mark.line > event.start_mark.line:
-                self.warn_if_entry_is_swallowed(event)
-        return value
-
-    def spelling(self, event: Any, value: Any) -> str | None:
-        if isinstance(event, events.AliasEvent):
-            return self.anchored_spellings[event.anchor]
-        return str(event.value) if isinstance(value, int | float) and event.tag is None else None
-
     def warn(self, line: int, message: str) -> None:
         self.document.warnings.append(Fault(line, message))
 
-    def warn_if_cut(self, mark: Any, index: int | None = None) -> None:
-        if cut := _CUT_SHORT.match(self.text, index or mark.index):
-            message = f"{shown(cut[1])} is read as a comment. If it is part of the value, put quotes around the value."
-            self.warn(mark.line + 1, message)
+    def node(self, event: Any, depth: int) -> Any:
+        line, first, size_before = _mark(event).line, len(self.read) - 1, self.size
+        sets_anchor = event.anchor and event is self.parsed
+        if isinstance(event, events.ScalarEvent):
+            value = self.scalar(event)
+        elif depth >= self.limits.max_depth:
+            limit = f"the limit of {self.limits.max_depth} levels (max_depth)"
+            raise _refusal(self.line, f"The nesting is deeper than {limit}. Move a part into a subflow.")
+        else:
+            read = self.sequence if isinstance(event, events.SequenceStartEvent) else self.mapping
+            value, marks = read(depth + 1)
+            self.document.marks[id(value)] = (value, line, marks)
+        if event.tag not in (None, "!"):
+            value = self.tagged(value, event.tag, line)
+        if sets_anchor:
+            written = len(self.text[event.start_mark.index : self.parsed.end_mark.index].encode())
+            self.anchors[event.anchor] = (slice(first, len(self.read)), written + self.size - size_before)
+        return value
 
-    def warn_if_entry_is_swallowed(self, event: Any) -> None:
-        lines = self.text[event.start_mark.index : event.end_mark.index].split("\n")
-        for number, line in enumerate(lines[1:], event.start_mark.line + 2):
-            if line.lstrip().startswith("- "):
-                self.warn(number, "This line is read as more of the text above it. Check its indentation.")
+    def member(self, key: object, event: Any, depth: int) -> Any:
+        """The value that starts with this event, with warnings for plain text that YAML ends too soon or too late."""
+        value = self.node(event, depth)
+        if isinstance(event, events.ScalarEvent) and event.style is None and isinstance(value, str):
+            if key != "type":
+                self.warn_if_cut(event.end_mark.line + 1, event.end_mark.index)
+            lines = self.text[event.start_mark.index : event.end_mark.index].split("\n")
+            for number, line in enumerate(lines[1:], event.start_mark.line + 2):
+                if line.lstrip().startswith("- "):
+                    self.warn(number, "This line is read as more of the text above it. Check its indentation.")
+        return value
+
+    def warn_if_cut(self, line: int, index: int) -> None:
+        if cut := _CUT_SHORT.match(self.text, index):
+            message = f"{shown(cut[1])} is read as a comment. If it is part of the value, put quotes around the value."
+            self.warn(line, message)
 
     def warn_if_value_is_lost(self, key: Any) -> None:
         """For a key without a value."""
         if colon := _COLON.match(self.text, key.end_mark.index):
-            self.warn_if_cut(key.end_mark, colon.end())
+            self.warn_if_cut(key.end_mark.line + 1, colon.end())
         else:
             message = f"{shown(key.value)} is read as a key. Inside {{ }}, put quotes around a value with a comma."
             self.warn(key.end_mark.line + 1, message)
@@ -230,12 +222,9 @@ class _Builder:
     def scalar(self, event: Any) -> Any:
         if event.style is None and event.tag not in ("!", "tag:yaml.org,2002:str"):
             return _plain_scalar(event.value)
-        return self.string(event)
-
-    def string(self, event: Any) -> str:
         try:
             # JSON writes an emoji as two escapes, which the parser leaves apart.
-            return str(event.value.encode("utf-16", "surrogatepass").decode("utf-16"))
+            return event.value.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeDecodeError:
             raise _refusal(self.line, "A \\u escape here is half a character. Remove it.") from None
 
@@ -247,41 +236,39 @@ class _Builder:
             self.fault(line, f"The tag {shown(tag)} cannot be used here. Remove it, or quote the value.")
         return value
 
-    def sequence(self, depth: int) -> tuple[Any, dict[Any, int]]:
-        items: list[Any] = []
-        lines = {}
-        while not isinstance(event := self.next(), events.SequenceEndEvent):
-            lines[len(items)] = self.line
-            items.append(self.member(items, len(items), event, depth))
-        return items, lines
+    def sequence(self, depth: int) -> tuple[Any, dict[Any, Mark]]:
+        items, marks = [], {}
+        for index, event in enumerate(self.until(events.SequenceEndEvent)):
+            items.append(self.member(index, event, depth))
+            marks[index] = _mark(event, items[index])
+        return items, marks
 
-    def mapping(self, depth: int) -> tuple[Any, dict[Any, int]]:
+    def mapping(self, depth: int) -> tuple[Any, dict[Any, Mark]]:
         members: dict[str, Any] = {}
-        lines: dict[str, int] = {}
+        marks: dict[str, Mark] = {}
         merged: list[Any] = []
-        while not isinstance(event := self.next(), events.MappingEndEvent):
-            line, key = self.line, self.node(event, depth)
-            is_scalar = isinstance(event, events.ScalarEvent)
-            if is_scalar and not isinstance(key, str):
-                key = event.value
-            value = self.member(members, str(key), self.next(), depth)
-            if value is None and is_scalar:
-                self.warn_if_value_is_lost(event)
-            if not isinstance(key, str):
+        for key_event in self.until(events.MappingEndEvent):
+            line, key = _mark(key_event).line, self.node(key_event, depth)
+            event = self.next()
+            value = self.member(key, event, depth)
+            if not isinstance(key_event, events.ScalarEvent):
                 self.fault(line, "A key must be text. Quote a value that starts with a brace or a bracket.")
-            elif key in lines:
-                self.fault(line, f"Duplicate key {shown(key)}: it is already on line {lines[key]}.")
-            elif key == "<<" and is_scalar and event.style is None:
-                merged, lines[key] = value if isinstance(value, list) else [value], line
+                continue
+            if not isinstance(key, str):
+                key = key_event.value
+            if value is None:
+                self.warn_if_value_is_lost(key_event)
+            if key in marks:
+                self.fault(line, f"Duplicate key {shown(key)}: it is already on line {marks[key].line}.")
+            elif key == "<<" and key_event.style is None:
+                merged, marks[key] = as_list(value), Mark(line)
             else:
-                members[key], lines[key] = value, line
+                members[key], marks[key] = value, Mark(line, _mark(event, value).spelling)
         for source in merged:
             if not isinstance(source, dict):
-                self.fault(lines["<<"], "'<<' merges a mapping or a list of mappings, as in '<<: *defaults'.")
+                self.fault(marks["<<"].line, "'<<' merges a mapping or a list of mappings, as in '<<: *defaults'.")
                 continue
             for key, value in source.items():
                 if key not in members:
-                    members[key], lines[key] = value, self.document.line(source, key)
-                    if written := self.document.spelling(source, key):
-                        self.document.spellings[id(members), key] = written
-        return members, lines
+                    members[key], marks[key] = value, self.document.mark(source, key)
+        return members, marks

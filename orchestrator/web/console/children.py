@@ -67,8 +67,8 @@ def _given(child: Run, parent_plan: Definition | None) -> str:
 
 def _item_name(branch: str, parent_plan: Definition | None) -> str | None:
     """The variable that holds a branch's item, if the branch is one of a loop."""
-    for place in parent_plan.source.places.values() if parent_plan else ():
-        if isinstance(place.task, Each) and any(track.flow == branch for track in place.tracks):
+    for place in parent_plan.source.steps.values() if parent_plan else ():
+        if isinstance(place.task, Each) and any(track.flow == branch for track in place.branches):
             return place.task.item_var
     return None
 

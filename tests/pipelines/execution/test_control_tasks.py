@@ -309,6 +309,29 @@ def test_redacted_fields_stay_masked_through_another_pipeline(flows, run, payout
     assert "DE02" not in f"{job.masked()} {flows.history(job.id)}"
 
 
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_celery_task_keeps_a_subflows_redacted_field_hidden(flows, run, h, payout, caplog, in_a_loop):
+    caplog.set_level("INFO")
+
+    @flows.app.task(name="shop.refuse", shared=False)
+    def refuse(account):
+        raise ValueError(f"{account} is closed")
+
+    flows.handlers.enable_flows(allow=[payout])
+    flows.handlers.enable_celery(allow=["shop.*"])
+    call = "{type: celery/task, task: shop.refuse, args: ['${%s}']}"
+    if in_a_loop:
+        task = "{type: each, list: ['${out.iban}'], iteratee: %s}" % (call % "item")
+    else:
+        task = call % "out.iban"
+    job = run(f"tasks: [{{type: subflow, pipelineId: Payout, inputs: {{amount: 5}}, output: out}}, {task}]")
+    again = h.speedrun(flows.restart(job.id).id)
+    assert "[redacted] is closed" in job.reason
+    assert "[redacted] is closed" in again.reason
+    shown = [(each.masked(), each.masked_history(flows.history(each.id))) for each in flows.runs()]
+    assert "DE02" not in f"{shown} {caplog.text}"
+
+
 @pytest.fixture
 def calls(flows):
     seen = []
@@ -331,6 +354,19 @@ def test_a_celery_task_is_retried_on_its_queue_and_gives_its_result(flows, run, 
     job = run(CALLS_ADD + OUT, b=2)
     assert (job.result, calls) == ({"out": 3}, [(1, 2), (1, 2)])
     assert [each.queue for each in flows.runs()] == ["sums", "celery"]
+
+
+@pytest.mark.parametrize(
+    ("task", "result"),
+    [
+        ("type: map, list: [1], iteratee: CALL", [3]),
+        ("type: parallel, tasks: [CALL]", [3]),
+        ("type: fork, branches: [[CALL, {type: core/var, value: 4}]]", [4]),
+    ],
+)
+def test_a_branch_may_begin_with_a_celery_task(run, calls, task, result):
+    task = task.replace("CALL", "{type: celery/task, task: shop.add, args: [1, 2]}")
+    assert (run(f"tasks: [{{{task}, output: out}}]" + OUT).result, calls) == ({"out": result}, [(1, 2), (1, 2)])
 
 
 def test_the_allow_list_is_checked_again_when_the_task_runs(flows, start, h, calls):

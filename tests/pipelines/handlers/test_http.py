@@ -21,6 +21,7 @@ from tests.rig import eventually
 class Echo(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.seen.append(self.path)
+        self.server.keys.append(self.headers.get("Idempotency-Key"))
         query = {name: values[0] for name, values in parse_qs(urlsplit(self.path).query).items()}
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         echo = json.dumps({"path": self.path, "headers": dict(self.headers), "sent": sent}).encode()
@@ -45,7 +46,7 @@ class Echo(BaseHTTPRequestHandler):
 def servers():
     pair = [ThreadingHTTPServer(("127.0.0.1", 0), Echo) for _ in range(2)]
     for server in pair:
-        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.seen, server.keys, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
     yield pair
     for server in pair:
@@ -196,6 +197,33 @@ def test_a_request_is_sent_again_only_if_that_is_safe(flows, servers, run, keys,
     assert (job.status, "'idempotent: true'" in job.reason) == ("failed", times == 1)
 
 
+@pytest.mark.parametrize(
+    ("task", "pauses"),
+    [
+        ("{REQUEST, method: post}", True),
+        ("{REQUEST, method: \"${'POST'}\"}", True),
+        ("{REQUEST, idempotent: false}", True),
+        ("{type: core/pass, post: [{REQUEST, method: POST}]}", True),
+        ("{type: time/sleep, millis: 0, pre: [{REQUEST, method: POST}]}", True),
+        ("{REQUEST, method: POST, idempotent: true}", False),
+        ("{REQUEST}", False),
+    ],
+)
+def test_after_a_crash_a_request_is_sent_again_only_if_that_is_safe(flows, servers, start, h, task, pauses):
+    server = servers[0]
+    flows.handlers.enable_http([server.url])
+    job = start(f"tasks: [{task}]".replace("REQUEST", f"type: http/request, url: '{server.url}'"))
+    h.crash_next_step()
+    h.drain()
+    flows.repair()
+    h.drain()
+    if pauses:
+        job = flows.get(job.id)
+        assert (job.status, len(server.seen), "may have been carried out" in job.reason) == ("paused", 1, True)
+        flows.resume(job.id)
+    assert (h.speedrun(job.id).status, len(server.seen), len(set(server.keys))) == ("finished", 2, 1)
+
+
 def test_a_post_that_was_never_sent_is_retried(api, call):
     api.shutdown()
     api.server_close()
@@ -240,7 +268,7 @@ def test_a_private_ca_is_trusted_once_it_is_named(handlers, call, tmp_path):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
-        server.seen, url = [], f"https://127.0.0.1:{server.server_port}"
+        server.seen, server.keys, url = [], [], f"https://127.0.0.1:{server.server_port}"
         server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
         trusting = Handlers()

@@ -53,6 +53,14 @@ def test_without_a_type_a_phone_number_and_a_long_fraction_stay_text(flows, echo
     assert (warning.line, warning.message[:33]) == (2, "19.90 is read as the number 19.9.")
 
 
+@pytest.mark.parametrize(("written", "number"), [("1.10", 1.1), ("0x1F", 31)])
+def test_a_variable_is_a_number_with_a_warning_unless_it_is_quoted(flows, run, written, number):
+    text = f"tasks: [{{type: core/var, value: [{written}, '{written}'], output: v}}]"
+    assert run(text).state["variables"] == {"v": [number, written]}
+    (warning,) = flows.pipelines.check(text).warnings
+    assert f"{written} is read as the number {number}." in warning.message
+
+
 def test_a_subflow_gets_the_text_and_converts_it_by_its_own_types(flows, run):
     inner = "inputs: [{name: a, type: string}, {name: b, type: number}]\ntasks: [{type: core/pass}]\n"
     flows.pipelines.save("inner", inner + "outputs: [{name: both, value: '${[a, b]}'}]")

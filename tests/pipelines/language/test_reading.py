@@ -54,7 +54,7 @@ def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later():
     document = read_yaml("a: &a {x: 1, y: 1}\nb: &b {y: 2, z: 2}\nc:\n  x: 3\n  <<: [*a, *b]\n")
     merged = document.data["c"]
     assert merged == {"x": 3, "y": 1, "z": 2}
-    assert [document.line(merged, key) for key in "xyz"] == [4, 1, 2]
+    assert [document.mark(merged, key).line for key in "xyz"] == [4, 1, 2]
     assert document.faults == []
 
 
