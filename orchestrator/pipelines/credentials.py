@@ -1,6 +1,6 @@
 """Finds the passwords, tokens and keys that are written into a pipeline's text, and masks them.
 
-A credential is known by the name that it is given or by its place in a URL or a command.
+A credential is known by the name that it is given or by where it stands in a URL or a command.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
+from orchestrator.pipelines.values import as_text
 from orchestrator.redaction import MASK
 
 Span = tuple[int, int]
@@ -99,13 +100,21 @@ def find(text: str) -> list[Span]:
 def values_in(data: Any) -> set[str]:
     """The credentials in a pipeline's values, to be masked wherever a job repeats one."""
     found: set[str] = set()
-    for node, is_named in _scalars(YAML(typ="safe", pure=True).representer.represent_data(data), False, "", set()):
+    for node, is_named in _scalars(_as_node(data), False, "", set()):
         if len(node.value) < _SHORTEST_FOLLOWED:
             continue
         found.update(node.value[start:end] for start, end in _by_pattern(node.value))
         if is_named and not _NO_CREDENTIAL.fullmatch(node.value):
             found.add(node.value)
     return {value for value in found if len(value) >= _SHORTEST_FOLLOWED}
+
+
+def _as_node(value: Any) -> Any:
+    if isinstance(value, dict):
+        return MappingNode("", [(_as_node(key), _as_node(member)) for key, member in value.items()])
+    if isinstance(value, list):
+        return SequenceNode("", [_as_node(item) for item in value])
+    return ScalarNode("", as_text(value))
 
 
 def in_label(label: str) -> str:

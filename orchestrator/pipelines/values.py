@@ -135,8 +135,8 @@ def same(left: Any, right: Any) -> bool:
 
 
 def holds(condition: Any) -> bool:
-    """Whether a value counts as true. A form's "no" equals false, so it must not quietly pass for true."""
-    if isinstance(condition, str) and _truth_of(condition) is False:
+    """Whether a value counts as true. A form's "no" equals false and its "0.00" zero, so neither may pass for true."""
+    if isinstance(condition, str) and (_truth_of(condition) is False or as_decimal(condition) == 0):
         raise ValueError(f"the text {shown(condition)} is no condition. Give the input a type, or use boolean()")
     return bool(condition)
 

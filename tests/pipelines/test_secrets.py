@@ -1,10 +1,12 @@
 """Secret inputs, the worker's secrets and written credentials reach handlers, and nothing that people see."""
 
 import logging
+from decimal import Decimal
 
 import pytest
 
 from orchestrator.errors import InvalidInput
+from orchestrator.pipelines.language.inputs import WrittenNumber
 
 
 @pytest.fixture
@@ -43,9 +45,10 @@ def test_a_rerun_keeps_an_input_masked_that_is_no_longer_marked(flows, run, h, n
     assert (notes, "hunter2" in shown()) == (["hunter2", "hunter2"], False)
 
 
-def test_a_wrong_secret_input_is_not_quoted(start):
+@pytest.mark.parametrize("pin", ["hunter2", b"hunter2", Decimal("1234.5"), WrittenNumber("1234.5")])
+def test_a_wrong_secret_input_is_not_quoted(start, pin):
     with pytest.raises(InvalidInput, match="Input 'pin': its value is not a whole number"):
-        start("inputs: [{name: pin, type: integer, secret: true}]\ntasks: [{type: core/pass}]", pin="hunter2")
+        start("inputs: [{name: pin, type: integer, secret: true}]\ntasks: [{type: core/pass}]", pin=pin)
 
 
 def test_a_written_credential_is_masked_wherever_the_job_repeats_it(run, notes, shown):

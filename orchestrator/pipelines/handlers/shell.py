@@ -69,7 +69,7 @@ class Shell:
         with process, subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True) as watcher:
             output, complaint = _collect(process)
             _tell(watcher)
-        if watcher.returncode:
+        if watcher.returncode == 1:
             raise StepTimeout(f"The script ran past enable_shell's timeout of {self.timeout:g} s.")
         if process.returncode:
             hint = " A job's values reach a script through 'env'." if "unbound variable" in complaint else ""

@@ -123,14 +123,13 @@ def bind_inputs(
     misspelt = _misspelt(undeclared, inputs, given, used)
     problems = []
     for name in (*undeclared, *inputs):
-        entry = inputs.get(name)
+        entry, value = inputs.get(name), given.get(name)
         try:
             if name in misspelt:
                 sent = shown(misspelt[name])
                 if entry and entry.required and name not in given:
                     raise ValueError(f"it is required, and {sent} was sent instead")
                 raise ValueError(f"{sent} was sent, which the pipeline does not use. Correct it, or leave it out")
-            value = given.get(name)
             if isinstance(value, WrittenNumber):
                 value = value.text if entry and entry.type == "string" else exact_number(value.text)
             value = to_jsonable_python(value)
@@ -140,8 +139,8 @@ def bind_inputs(
             scope.variables[name] = value
         except (ValueError, ExpressionError) as error:
             problem = str(error)
-            if entry and entry.secret and given.get(name):
-                problem = problem.replace(shown(given[name]), "its value")
+            if entry and entry.secret and value:
+                problem = problem.replace(shown(value), "its value")
             problems.append(sentence(f"Input {shown(name)}: {problem}"))
     if problems:
         raise InvalidInput("\n".join(problems))

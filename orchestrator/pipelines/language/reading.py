@@ -33,6 +33,7 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,299})|0o[0-7]{1,200}|0x[0-9a-fA-F]{
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,299})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # A comment has a space after its `#`. These are an order's number, a channel or a colour.
 _CUT_SHORT = re.compile(r"[ \t]+(#(?:[^\s#]| [0-9]).{0,40})")
+_NUMBERED = re.compile(r"[ \t]+#[0-9]")
 _COLON = re.compile(r"\s*:")
 _TAGS = {"str": str, "int": int, "float": float, "bool": bool, "null": type(None), "seq": list, "map": dict}
 
@@ -197,8 +198,10 @@ class _Builder:
     def member(self, key: object, event: Any, depth: int) -> Any:
         """The value that starts with this event, with warnings for plain text that YAML ends too soon or too late."""
         value = self.node(event, depth)
-        if isinstance(event, events.ScalarEvent) and event.style is None and isinstance(value, str):
-            if key != "type":
+        if isinstance(event, events.ScalarEvent) and event.style is None and value is not None:
+            # A word after a number, as in `retry: 3 #twice`, is a comment, but `12 #3` is an address.
+            is_numbered = _NUMBERED.match(self.text, event.end_mark.index)
+            if key != "type" and (isinstance(value, str) or is_numbered):
                 self.warn_if_cut(event.end_mark.line + 1, event.end_mark.index)
             lines = self.text[event.start_mark.index : event.end_mark.index].split("\n")
             for number, line in enumerate(lines[1:], event.start_mark.line + 2):

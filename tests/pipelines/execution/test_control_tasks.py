@@ -319,11 +319,9 @@ def test_a_celery_task_keeps_a_subflows_redacted_field_hidden(flows, run, h, pay
 
     flows.handlers.enable_flows(allow=[payout])
     flows.handlers.enable_celery(allow=["shop.*"])
-    call = "{type: celery/task, task: shop.refuse, args: ['${%s}']}"
+    task = "{type: celery/task, task: shop.refuse, args: ['${out.iban}']}"
     if in_a_loop:
-        task = "{type: each, list: ['${out.iban}'], iteratee: %s}" % (call % "item")
-    else:
-        task = call % "out.iban"
+        task = "{type: each, list: ['${out.iban}'], iteratee: TASK}".replace("TASK", task.replace("out.iban", "item"))
     job = run(f"tasks: [{{type: subflow, pipelineId: Payout, inputs: {{amount: 5}}, output: out}}, {task}]")
     again = h.speedrun(flows.restart(job.id).id)
     assert "[redacted] is closed" in job.reason

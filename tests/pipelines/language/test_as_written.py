@@ -85,9 +85,10 @@ def test_a_word_for_no_never_passes_for_true(word):
         scope.render("${'pay' if approved else 'hold'}")
 
 
-def test_the_text_0_is_no_condition():
+@pytest.mark.parametrize("zero", ["0", "0.00", "-0"])
+def test_text_that_spells_zero_is_no_condition(zero):
     with pytest.raises(ExpressionError, match="Give the input a type"):
-        Scope({"approved": "0"}).render("${not approved}")
+        Scope({"approved": zero}).render("${not approved}")
 
 
 @pytest.mark.parametrize("sent", ["dryrun", "dry_run", "DRY-RUN", "dryRn", "dry", "dryRun "])

@@ -73,6 +73,7 @@ def test_a_slip_is_found_far_down_in_a_long_pipeline(flows):
         ("${player}", "${loud}", 7, "'loud' is not an input"),
         ("text: Done", "text: ${item}", 15, "'item' is not an input"),
         ("text: Done", "text: Order #1042 is done", 15, "'#1042 is done' is read as a comment"),
+        ("text: Done", "text: 12 #3", 15, "'#3' is read as a comment"),
         ("required: true", "default: #ops", 4, "'#ops' is read as a comment"),
         ("text: Done", "text: {say: Hello, world}", 15, "'world' is read as a key"),
         (" ${range(1, 3)}", "\n      - a\n       - b", 12, "more of the text above"),
