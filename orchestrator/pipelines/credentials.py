@@ -1,6 +1,6 @@
 """Finds the passwords, tokens and keys that are written into a pipeline's text, and masks them.
 
-A credential is known by the name that it is given or by its place in a URL or a command.
+A credential is known by the name that it is given or by where it stands in a URL or a command.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _NO_CREDENTIAL = re.compile(
     re.IGNORECASE,
 )
 _URL = re.compile(r"://[^\s\"'<>]++")
-_PLACES = [
+_PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"://[^\s:/\"'\[]*+:(?!\d+[/?#])([^\s\"]{1,2000})(?=@)",
@@ -149,7 +149,7 @@ def _names_a_credential(key: str, siblings: dict[str, Any], parent: str) -> bool
 
 
 def _by_pattern(text: str) -> Iterator[Span]:
-    for pattern in _PLACES:
+    for pattern in _PATTERNS:
         for found in pattern.finditer(text):
             if not _NO_CREDENTIAL.fullmatch(found[1]):
                 yield found.span(1)
