@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from celery import Celery
 
-from orchestrator.authoring.compiler import compile_flow, refuse_rival_limits
+from orchestrator.authoring.compiler import compile_flow, refuse_conflicting_limits
 from orchestrator.authoring.definition import PIPELINE, Definition
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.timetables import Schedule, timetable
@@ -110,7 +110,7 @@ class Orchestrator:
         for spec in definition.steps.values():
             if problem := self.engine.integration.check(definition.name, spec):
                 raise DefinitionError(problem)
-        refuse_rival_limits([*self.engine.registry.flows.values(), definition])
+        refuse_conflicting_limits([*self.engine.registry.flows.values(), definition])
         self.engine.registry.add(definition)
         return cls
 

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 MASK = "[redacted]"
 _SHORTEST = 3  # masking shorter values inside other text would only garble it
@@ -38,17 +38,30 @@ def marked_names(kind: Any, seen: set[Any] | None = None) -> set[str]:
             continue
         seen.add(inner)
         for name, annotation in field_types(inner).items():
-            marked = any(part is Redacted or isinstance(part, Redacted) for part in _parts(annotation))
-            found |= {name} if marked else marked_names(annotation, seen)
+            found |= {name} if _is_marked(annotation, set()) else marked_names(annotation, seen)
     return found
+
+
+def _is_marked(annotation: Any, seen: set[type]) -> bool:
+    """A NamedTuple or a RootModel is saved without its fields' names, so a mark inside one counts for all of it."""
+    for part in _parts(annotation):
+        if part is Redacted or isinstance(part, Redacted):
+            return True
+        if isinstance(part, type) and issubclass(part, tuple | RootModel) and part not in seen:
+            seen.add(part)
+            if _is_marked(list(field_types(part).values()), seen):
+                return True
+    return False
 
 
 def _parts(annotation: Any) -> Iterator[Any]:
     yield annotation
     # `__value__` is what a `type` statement names. One level of it is enough, and an alias may be recursive.
     value = getattr(annotation, "__value__", None)
-    yield from (value, *typing.get_args(value)) if value is not None else ()
-    for argument in annotation if isinstance(annotation, list) else typing.get_args(annotation):
+    if value is not None:
+        yield from (value, *typing.get_args(value))
+    arguments = annotation if isinstance(annotation, list) else typing.get_args(annotation)
+    for argument in arguments:
         yield from _parts(argument)
 
 
@@ -68,9 +81,9 @@ def values_under(names: Collection[str], *values: Any) -> set[str]:
     """What is under these names in JSON values or models, as texts."""
     found: set[str] = set()
     seen: set[tuple[int, bool]] = set()
-    line = [(value, False) for value in values] if names else []
-    while line:
-        value, marked = line.pop()
+    pending = [(value, False) for value in values] if names else []
+    while pending:
+        value, marked = pending.pop()
         members = vars(value) if isinstance(value, BaseModel) else value
         if dataclasses.is_dataclass(value):
             members = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
@@ -80,7 +93,7 @@ def values_under(names: Collection[str], *values: Any) -> set[str]:
         elif (id(value), marked) not in seen:
             seen.add((id(value), marked))
             pairs = members.items() if isinstance(members, dict) else ((None, item) for item in members)
-            line += [(item, marked or name in names) for name, item in pairs]
+            pending += [(item, marked or name in names) for name, item in pairs]
     return {text for text in found if len(text) >= _SHORTEST}
 
 
@@ -92,11 +105,6 @@ def spellings(value: str) -> set[str]:
 def spelt_out(values: Iterable[str]) -> list[str]:
     """Every spelling of these values, longest first, as `scrub` and `mask` take them."""
     return sorted({text for value in values for text in spellings(value)}, key=len, reverse=True)
-
-
-def secrets(names: Collection[str], *values: Any) -> list[str]:
-    """Every spelling of what is under these names."""
-    return spelt_out(values_under(names, *values))
 
 
 def scrub(text: str, hidden: Collection[str]) -> str:

@@ -9,10 +9,11 @@ from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, Field
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from examples.orders.models import Base, Order
-from examples.orders.shop import EMBEDDED, Fulfil, Payment, Verdict, engine, flows
+from examples.orders.shop import EMBEDDED, Dispute, Fulfil, Payment, Verdict, engine, flows
 from orchestrator import InvalidTransition, Run
 
 TOKEN = os.environ["SHOP_TOKEN"]
@@ -43,9 +44,13 @@ class NewOrder(BaseModel):
     total_cents: int = Field(gt=0, lt=2**31)
 
 
-class PaymentNews(Payment):
+class Webhook(BaseModel):
     event_id: str = Field(pattern=r"^[\w-]{1,64}$")
     payment_id: str = Field(pattern=r"^[\w-]{1,64}$")
+
+
+class PaymentNews(Webhook, Payment):
+    pass
 
 
 @api.post("/orders", status_code=201)
@@ -68,6 +73,15 @@ def show_order(order_id: int):
 @api.post("/webhooks/payments", status_code=204)
 def hear_of_payment(news: PaymentNews):
     flows.publish("payment", Payment(succeeded=news.succeeded), key=news.payment_id, dedupe=news.event_id)
+
+
+@api.post("/webhooks/disputes")
+def hear_of_dispute(news: Webhook):
+    with Session(engine) as session:
+        order_id = session.scalar(select(Order.id).where(Order.payment_id == news.payment_id))
+    if order_id is None:
+        raise HTTPException(404, "There is no such payment.")
+    return {"run": flows.start(Dispute(order_id=order_id), dedupe=news.event_id).id}
 
 
 @api.post("/orders/{order_id}/approval", status_code=204)

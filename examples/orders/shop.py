@@ -84,3 +84,12 @@ class Fulfil(Flow):
     @step
     def ship(self, ctx: StepContext):
         ctx.hero.status = "shipped"
+
+
+@flows.register
+class Dispute(Flow):
+    order_id: int
+
+    @step
+    def tell_finance(self, ctx: StepContext):
+        ctx.session.add(Notice(order_id=self.order_id, team="finance", text="The customer disputes this payment."))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime, time
 from typing import Any
@@ -16,7 +16,6 @@ from orchestrator.authoring import unknown_keys, zones
 from orchestrator.authoring.results import LargeResults
 from orchestrator.errors import StateError
 
-_SCALARS = {int, float, bool, type(None)}
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _CONTAINERS = (dict, *_SEQUENCES, BaseModel)
 
@@ -59,12 +58,14 @@ class Bounds:
             for container, copies in level.values():
                 members = _members(container)
                 least += copies * 2 * len(members)  # a character and a separator each
-                for member in members if least <= self.max_state_bytes else ():
+                if least > self.max_state_bytes:
+                    raise self._too_large(what)
+                for member in members:
                     if isinstance(member, str | bytes):
                         least += copies * len(member)
                     elif type(member) is LargeResults:
                         raise self._too_large(what)
-                    elif type(member) not in _SCALARS:
+                    elif type(member) not in unknown_keys.SCALARS:
                         contents.note(member)
                         if _nests(member):
                             below[id(member)] = (member, copies + below.get(id(member), (None, 0))[1])
@@ -102,11 +103,9 @@ def _nests(value: Any) -> bool:
 def _members(container: Any) -> Collection[Any]:
     if isinstance(container, dict):
         return [*container, *container.values()]
-    if isinstance(container, BaseModel):
-        names: Iterable[str] = (*type(container).model_fields, *(container.model_extra or ()))
-    else:
-        names = getattr(container, "__dataclass_fields__", ())
-    return container if isinstance(container, _SEQUENCES) else [getattr(container, name, None) for name in names]
+    if isinstance(container, _SEQUENCES):
+        return container
+    return (unknown_keys.fields_of(container) or {}).values()
 
 
 def _has_clashing_keys(mapping: dict[Any, Any]) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable
-from datetime import datetime
 from typing import Any
 
 from orchestrator import validation
@@ -45,10 +44,11 @@ def compile_flow(cls: type[Flow], bounds: Callable[[], Bounds]) -> Definition:
     specs = dict(reversed(specs.items()))
     _check_links(name, steps, specs)
     if finalize := getattr(cls, FINALIZE, None):
-        patient = Retry(retry.max_retries, retry.delay, retry.backoff, retry.max_delay, retry.jitter)
+        any_error = Retry(retry.max_retries, retry.delay, retry.backoff, retry.max_delay, retry.jitter)
         body = _method(finalize, f"{name}.{FINALIZE}")
-        specs[FINALIZE] = StepSpec(FINALIZE, body, retry=patient, results=("done", "stay", "reattempt", "pause"))
-    if (upgrade := getattr(cls, "upgrade", None)) and not accepts(upgrade, 2):
+        specs[FINALIZE] = StepSpec(FINALIZE, body, retry=any_error, results=("done", "stay", "reattempt", "pause"))
+    upgrade = getattr(cls, "upgrade", None)
+    if upgrade and not accepts(upgrade, 2):
         raise DefinitionError(f"{name}.upgrade must be a @classmethod that takes (cls, version, state).")
     cancel_if, queue = getattr(cls, "cancel_if", None), options.get("queue")
     version = whole(options["version"], 1, f"{name}'s version")
@@ -69,7 +69,7 @@ def compile_flow(cls: type[Flow], bounds: Callable[[], Bounds]) -> Definition:
     )
 
 
-def refuse_rival_limits(definitions: Iterable[Definition]) -> None:
+def refuse_conflicting_limits(definitions: Iterable[Definition]) -> None:
     seen: dict[str | None, Limit] = {}
     for limit in (spec.limit for definition in definitions for spec in definition.steps.values() if spec.limit):
         first = seen.setdefault(limit.name, limit)
@@ -147,7 +147,7 @@ def _spec(where: str, step: Step, following: str | None, retry: Retry, attached:
         raise DefinitionError(f'{where} has recovery="pause", so it runs at most once. Remove its retry.')
     if "on_deadline" in given and "deadline" not in given:
         raise DefinitionError(f"{where} has on_deadline but no deadline.")
-    if "skip_if" in given and not _quick(given["skip_if"], 1):
+    if "skip_if" in given and not _is_plain_function(given["skip_if"], 1):
         raise DefinitionError(f"{where}'s skip_if must be a plain function of the flow: skip_if=lambda flow: ...")
     if given.get("atomic") and inspect.iscoroutinefunction(step.function):
         raise DefinitionError(f"{where} cannot be both atomic and async: Django has no async transactions.")
@@ -212,13 +212,9 @@ def _waits(value: Any, where: str) -> list[Signal | Event]:
 def _timing(value: Any, what: str) -> Timing:
     if not callable(value):
         return seconds(value, what, DefinitionError)
-    if _quick(value, 1):
-
-        def of_the_flow(state: Any, now: datetime) -> Any:
-            return value(state)
-
-        return of_the_flow
-    if not _quick(value, 2):
+    if _is_plain_function(value, 1):
+        return lambda state, now: value(state)
+    if not _is_plain_function(value, 2):
         raise DefinitionError(f"{what} must be a duration, or a plain function of (flow) or (flow, now).")
     timing: Timing = value
     return timing
@@ -233,7 +229,7 @@ def _method(function: Any, where: str) -> Code:
     return code
 
 
-def _quick(function: Any, count: int) -> bool:
+def _is_plain_function(function: Any, count: int) -> bool:
     return accepts(function, count) and not inspect.iscoroutinefunction(function)
 
 

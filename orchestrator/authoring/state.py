@@ -163,10 +163,11 @@ class FlowCodec:
             include = {only} if only else None
             return state.model_dump_json(include=include, by_alias=False, round_trip=True, warnings=False)
         except ValueError as error:
-            for field in () if only else self._cls.model_fields:
+            if only:
+                raise StateError(f"{self._name}.{only} cannot be saved as JSON: {error}") from None
+            for field in self._cls.model_fields:
                 self._serialize(state, field)
-            what = f"{self._name}.{only}" if only else f"The state of {self._name}"
-            raise StateError(f"{what} cannot be saved as JSON: {error}") from None
+            raise StateError(f"The state of {self._name} cannot be saved as JSON: {error}") from None
 
 
 def _json(value: Any) -> str:
@@ -196,10 +197,8 @@ def same(one: Any, other: Any) -> bool:
         return bool(one.tzinfo and other.tzinfo) and one.timestamp() == other.timestamp()
     if type(one) is not type(other):
         return False
-    if isinstance(one, BaseModel):
-        return same(dict(one), dict(other))
-    if dataclasses.is_dataclass(one):
-        return all(same(getattr(one, field.name), getattr(other, field.name)) for field in dataclasses.fields(one))
+    if isinstance(one, BaseModel) or dataclasses.is_dataclass(one):
+        return same(unknown_keys.fields_of(one), unknown_keys.fields_of(other))
     if isinstance(one, set | frozenset):
         return len(one) == len(other) and all(any(same(item, twin) for twin in other - one) for item in one - other)
     if isinstance(one, dict) and one.keys() == other.keys():

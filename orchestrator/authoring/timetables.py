@@ -75,14 +75,19 @@ class Cron:
     def latest(self, first: datetime, now: datetime) -> datetime:
         # Halving the gap costs about the same after a year's downtime as after a minute's.
         found, none_after = first, now
-        while (following := self.after(found)) and following <= now:
+        while following := self._between(found, now):
             found = following
             middle = found + (none_after - found) / 2
-            if (later := self.after(middle)) and later <= now:
+            if later := self._between(middle, now):
                 found = later
             else:
                 none_after = middle
         return found
+
+    def _between(self, start: datetime, end: datetime) -> datetime | None:
+        """The first due time after `start`, unless that is after `end`."""
+        due = self.after(start)
+        return due if due and due <= end else None
 
 
 @dataclass(frozen=True)
@@ -175,9 +180,11 @@ def _standard_term(term: str, lowest: int, highest: int, names: list[str]) -> st
 
 def _instant(wall: datetime, zone: tzinfo) -> datetime:
     """The first moment at which the zone's clocks show this time or a later one."""
-    while (moment := wall.replace(tzinfo=zone).astimezone(UTC)).astimezone(zone).replace(tzinfo=None) != wall:
+    while True:
+        moment = wall.replace(tzinfo=zone).astimezone(UTC)
+        if moment.astimezone(zone).replace(tzinfo=None) == wall:
+            return moment
         wall = wall.replace(second=0, microsecond=0) + timedelta(minutes=1)
-    return moment
 
 
 def _zone(timezone: str | tzinfo | None) -> tzinfo | None:
@@ -194,7 +201,7 @@ def _zone(timezone: str | tzinfo | None) -> tzinfo | None:
 
 @dataclass(frozen=True)
 class Schedule:
-    """`make` is given the due time, and returns a flow instance or a `Seed`."""
+    """`make` is given the due time, and returns a flow instance or a `NewRun`."""
 
     name: str
     make: Callable[[datetime], Any]

@@ -20,7 +20,7 @@ ATTRIBUTE = "__unknown_fields__"
 # Dicts and objects with slots have no room for that, so the flow keeps theirs.
 TABLE = "__unknown_fields_within__"
 
-_PLAIN = {str, int, float, bool, type(None)}
+SCALARS = {str, int, float, bool, type(None)}
 Node = dict[str, Any]
 
 
@@ -70,16 +70,18 @@ def find(state: BaseModel, validated: BaseModel, written: Node) -> list[Carried]
     for owner, _ in table:
         if id(owner) not in present:
             gone[_fingerprint(owner)].append(owner)
-    for owner, node in objects if table else ():
+    for owner, node in objects:
         if id(owner) in by_identity:
             found[id(node)] = by_identity[id(owner)]
-        elif gone and (originals := gone.get(_fingerprint(owner))):
-            found[id(node)] = by_identity[id(originals.popleft())]
+        elif gone:
+            if originals := gone.get(_fingerprint(owner)):
+                found[id(node)] = by_identity[id(originals.popleft())]
     # A copy in which validation also turned "3" into 3 is known by its place.
     left = {id(owner) for originals in gone.values() for owner in originals}
-    for owner, node in _objects(state, written) if left else ():
-        if id(owner) in left and not found.get(id(node)):
-            found[id(node)] = by_identity[id(owner)]
+    if left:
+        for owner, node in _objects(state, written):
+            if id(owner) in left and not found.get(id(node)):
+                found[id(node)] = by_identity[id(owner)]
 
     return [
         Carried(type(owner), node, key, value)
@@ -97,7 +99,7 @@ def _plain(value: Any) -> Any:
     return to_jsonable_python(value, by_alias=False, bytes_mode="base64", serialize_unknown=True)
 
 
-def _fields(value: Any) -> dict[str, Any] | None:
+def fields_of(value: Any) -> dict[str, Any] | None:
     """The members of what is saved as a JSON object with their names as keys."""
     if isinstance(value, BaseModel):
         return {name: getattr(value, name, None) for name in type(value).model_fields} | (value.model_extra or {})
@@ -109,18 +111,19 @@ def _fields(value: Any) -> dict[str, Any] | None:
 
 
 def _unknown(owner: Any, node: Node) -> list[str]:
-    known = _fields(owner) or {}
+    known = fields_of(owner) or {}
     return [key for key in node if key not in known]
 
 
 def _objects(value: Any, node: Any) -> Iterator[tuple[Any, Node]]:
     """Each model, dataclass and dict in a value, with its part of the value's JSON."""
-    if type(value) in _PLAIN or not isinstance(node, dict | list):
+    if type(value) in SCALARS or not isinstance(node, dict | list):
         return
     pairs: Any = ()
+    fields = fields_of(value)
     if isinstance(value, RootModel):
         pairs = [(value.root, node)]
-    elif isinstance(node, dict) and (fields := _fields(value)) is not None:
+    elif isinstance(node, dict) and fields is not None:
         yield value, node
         pairs = [(member, node[name]) for name, member in fields.items() if name in node]
     elif isinstance(value, dict) and isinstance(node, dict) and len(value) == len(node):
@@ -143,7 +146,7 @@ def _set_pairs(members: Collection[Any], nodes: list[Any]) -> Iterator[tuple[Any
         # Looking among the items that have the same simple values keeps this from being quadratic.
         names: frozenset[str] = frozenset()
         if isinstance(plain, dict) and isinstance(nodes[0], dict):
-            names = frozenset(name for name in plain.keys() & nodes[0].keys() if type(plain[name]) in _PLAIN)
+            names = frozenset(name for name in plain.keys() & nodes[0].keys() if type(plain[name]) in SCALARS)
         if names not in by_scalars:
             by_scalars[names] = defaultdict(list)
             for node in nodes:

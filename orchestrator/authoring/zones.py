@@ -16,13 +16,13 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import BaseModel
 
+from orchestrator.authoring.unknown_keys import SCALARS
 from orchestrator.errors import StateError
 
 STATE_KEY = "__zones__"
 
 # Where equal texts differ in their zones, the list has one for each, in the order in which `_convert` meets them.
 Zones = dict[str, list[str | None]]
-_PLAIN = {str, int, float, bool, type(None)}
 
 
 def name_of(zone: tzinfo | None) -> str | None:
@@ -73,7 +73,7 @@ def _in_zone(moment: datetime | time, name: str) -> datetime | time:
 
 def _convert(value: Any, change: Callable[[datetime | time], datetime | time]) -> Any:
     """The value with each time passed through `change`. What holds no changed time stays the same object."""
-    if type(value) in _PLAIN:
+    if type(value) in SCALARS:
         return value
     if isinstance(value, datetime | time):
         return change(value)
@@ -86,7 +86,8 @@ def _convert(value: Any, change: Callable[[datetime | time], datetime | time]) -
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for name in sorted(field.name for field in dataclasses.fields(value)):
             member = getattr(value, name, None)
-            if (changed := _convert(member, change)) is not member:
+            changed = _convert(member, change)
+            if changed is not member:
                 object.__setattr__(value, name, changed)
     elif isinstance(value, dict):
         # Sorted, because loading puts the keys of a TypedDict in the order of its declaration.

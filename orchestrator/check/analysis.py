@@ -11,17 +11,17 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from orchestrator.check.comments import Comments
+from orchestrator.check import comments
 from orchestrator.check.files import Files
 from orchestrator.check.model import Model
 from orchestrator.check.rules import RULES, Hit
 from orchestrator.check.settings import Level, Settings
 from orchestrator.check.syntax import DEFINITIONS, Source
 
-UNREADABLE_FILE, FAULTY_COMMENT = "ORC900", "ORC901"
+UNREADABLE_FILE, INVALID_COMMENT = "ORC900", "ORC901"
 ALWAYS_ERRORS = {
     UNREADABLE_FILE: "A file that cannot be read or parsed",
-    FAULTY_COMMENT: "A suppression or approval without a reason, or for an unknown rule",
+    INVALID_COMMENT: "A suppression or approval without a reason, or for an unknown rule",
 }
 
 
@@ -66,20 +66,25 @@ def analyse(paths: Iterable[Path], settings: Settings) -> Analysis:
     levels = {rule.id: rule.level_in(settings) for rule in RULES.values()}
     files = Files(paths, settings)
     model = Model(files)
-    comments = cache(lambda source: Comments(source, RULES))
+    suppressed = cache(lambda source: comments.suppressed(source, RULES))
     is_excluded = cache(files.is_excluded)
     findings = [_unreadable(path, error) for path, error in files.unreadable.items()]
     for source in files.checked:
-        for directive in comments(source).directives:
-            if fault := directive.fault(RULES):
-                findings.append(Finding(source.path, directive.line, directive.column, FAULTY_COMMENT, "error", fault))
+        for directive in comments.directives(source):
+            if problem := directive.problem(RULES):
+                findings.append(
+                    Finding(source.path, directive.line, directive.column, INVALID_COMMENT, "error", problem)
+                )
     for rule in RULES.values():
+        if levels[rule.id] == "off":
+            continue
         hits: dict[ast.AST, Hit] = {}
-        for hit in rule.find(model) if levels[rule.id] != "off" else ():
+        for hit in rule.find(model):
             hits.setdefault(hit.node, hit)
         for hit in hits.values():
             source = hit.scope.source
-            if not is_excluded(source.path) and not comments(source).accepts(rule.id, _comment_lines(hit)):
+            is_suppressed = any((line, rule.id) in suppressed(source) for line in _comment_lines(hit))
+            if not is_suppressed and not is_excluded(source.path):
                 where = (source.path, *_position(hit.node, source))
                 findings.append(Finding(*where, rule.id, levels[rule.id], hit.message, _fingerprint(rule.id, hit)))
     return Analysis(files.paths, sorted(findings))
@@ -122,9 +127,11 @@ def _fingerprint(rule: str, hit: Hit) -> str:
 
 def _words(code: ast.AST) -> Iterator[object]:
     # ast.dump and ast.unparse differ between versions of Python, and a team shares one baseline.
-    for node in [code] if isinstance(code, DEFINITIONS) else ast.walk(code):
+    nodes = [code] if isinstance(code, DEFINITIONS) else ast.walk(code)
+    for node in nodes:
         if isinstance(node, ast.Constant):
             value = hex(node.value) if isinstance(node.value, int) else node.value
-            yield from [value] if value != "" else ()
+            if value != "":
+                yield value
         else:
             yield from (getattr(node, field) for field in ("id", "attr", "arg", "name") if hasattr(node, field))

@@ -62,9 +62,10 @@ class Calls:
     def target(self, call: Call, cls: Scope | None = None) -> Scope | None:
         """The function that a call runs every time. `cls` is the class of `self`, where that is known."""
         callee = call.callee
-        if cls and (receiver := self.names.of(call.receiver, call.scope)).is_self:
-            is_own = receiver.cls in self.names.lineage(cls)
-            callee = self.names.attribute(self.names.defined(cls), call.method) if is_own else callee
+        if cls:
+            receiver = self.names.of(call.receiver, call.scope)
+            if receiver.is_self and receiver.cls in self.names.lineage(cls):
+                callee = self.names.attribute(self.names.defined(cls), call.method)
         function = callee.function
         if function and any(decorator in _RUNS_ONCE for decorator in self.names.decorators(function)):
             return None
@@ -88,7 +89,9 @@ class Calls:
         if function.is_method and "staticmethod" not in map(last_name, function.decorators):
             receiver = self.names.of(call.receiver, call.scope)
             names_self = receiver.cls and not receiver.is_instance and parameters[:1] and parameters[0].arg == "self"
-            parameters, arguments = parameters[1:], arguments[bool(names_self) :]
+            parameters = parameters[1:]
+            if names_self:
+                arguments = arguments[1:]
         yield from zip(parameters, arguments, strict=False)
         for keyword in call.node.keywords:
             for binding in function.bindings.get(keyword.arg or "", ()):
@@ -129,6 +132,7 @@ class Calls:
                     callers[self.target(call)].append(scope)
         found = set(queue)
         for scope in queue:
-            queue.extend(fresh := set(callers[scope]) - found)
+            fresh = set(callers[scope]) - found
+            queue.extend(fresh)
             found |= fresh
         return found

@@ -59,8 +59,11 @@ def check(
         write_baseline(new_baseline, analysis)
         accepted = Baseline(new_baseline)
     findings = accepted.new(analysis.findings) if accepted else analysis.findings
-    for text in [as_sarif(findings, settings)] if output == "sarif" else map(as_text, findings):
-        click.echo(text)
+    if output == "sarif":
+        click.echo(as_sarif(findings, settings))
+    else:
+        for finding in findings:
+            click.echo(as_text(finding))
     click.echo(_summary(analysis, findings), err=True)
     if any(SEVERITY[finding.level] >= SEVERITY[fail_on or settings.fail_on] for finding in findings):
         raise click.exceptions.Exit(1)

@@ -7,7 +7,6 @@ import re
 import tokenize
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 
 from orchestrator.check.syntax import Source
 
@@ -25,8 +24,8 @@ class Directive:
     rules: tuple[str, ...]
     has_reason: bool
 
-    def fault(self, known: Collection[str]) -> str | None:
-        """What is wrong with it. A faulty comment has no effect."""
+    def problem(self, known: Collection[str]) -> str | None:
+        """What is wrong with it. A comment with a problem has no effect."""
         unknown = [rule for rule in self.rules if rule not in known]
         if not self.is_approval and not self.rules:
             return "This suppression names no rule. Write `# orchestrator: ignore[ORC004] the reason`."
@@ -38,37 +37,28 @@ class Directive:
         return None
 
 
-class Comments:
-    """The directives of one file."""
+def directives(source: Source) -> list[Directive]:
+    if not _DIRECTIVE.search(source.text):
+        return []
+    found, next_code = [], 0
+    for token in reversed(list(tokenize.generate_tokens(io.StringIO(source.text).readline))):
+        line, column = token.start
+        if token.type != tokenize.COMMENT:
+            next_code = line if token.string.strip() else next_code
+            continue
+        for match in _DIRECTIVE.finditer(token.string):
+            about = line if token.line[:column].strip() else next_code
+            rules = tuple((match[2] or "").upper().replace(",", " ").split())
+            is_approval, has_reason = match[1].lower() == "approved", any(map(str.isalnum, match[3]))
+            found.append(Directive(line, column + match.start() + 1, about, is_approval, rules, has_reason))
+    return found
 
-    def __init__(self, source: Source, known: Collection[str]) -> None:
-        self.source, self.known = source, known
 
-    @cached_property
-    def directives(self) -> list[Directive]:
-        if not _DIRECTIVE.search(self.source.text):
-            return []
-        found, next_code = [], 0
-        for token in reversed(list(tokenize.generate_tokens(io.StringIO(self.source.text).readline))):
-            line, column = token.start
-            if token.type != tokenize.COMMENT:
-                next_code = line if token.string.strip() else next_code
-                continue
-            for match in _DIRECTIVE.finditer(token.string):
-                about = line if token.line[:column].strip() else next_code
-                rules = tuple((match[2] or "").upper().replace(",", " ").split())
-                is_approval, has_reason = match[1].lower() == "approved", any(map(str.isalnum, match[3]))
-                found.append(Directive(line, column + match.start() + 1, about, is_approval, rules, has_reason))
-        return found
-
-    @cached_property
-    def _accepted(self) -> set[tuple[int, str]]:
-        return {
-            (directive.about, rule)
-            for directive in self.directives
-            if not directive.fault(self.known)
-            for rule in (("ORC016",) if directive.is_approval else directive.rules)
-        }
-
-    def accepts(self, rule: str, lines: Collection[int]) -> bool:
-        return any((line, rule) in self._accepted for line in lines)
+def suppressed(source: Source, known: Collection[str]) -> set[tuple[int, str]]:
+    """Each line that a valid comment is about, with each rule that the comment turns off there."""
+    found: set[tuple[int, str]] = set()
+    for directive in directives(source):
+        if not directive.problem(known):
+            rules = ("ORC016",) if directive.is_approval else directive.rules
+            found.update((directive.about, rule) for rule in rules)
+    return found

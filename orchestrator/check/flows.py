@@ -5,11 +5,10 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
+from orchestrator.authoring.steps import HOOKS
 from orchestrator.check.names import Names
 from orchestrator.check.syntax import Scope, argument, is_none, last_name
 from orchestrator.check.values import Pattern, Value
-
-HOOKS = {"on_enter", "on_exit", "on_reset", "on_resume", "guard", "after", "compensate"}
 
 _STEP = Pattern("orchestrator.step{,()}")
 _FLOW = Pattern("orchestrator.Flow")
@@ -80,9 +79,10 @@ class Flows:
 
     def step_of(self, function: Scope | None) -> Step | None:
         """The step whose body this is."""
-        if function:
-            self.own_steps(function.outer)
-        return self._bodies.get(function) if function else None
+        if function is None:
+            return None
+        self.own_steps(function.outer)
+        return self._bodies.get(function)
 
     def own_steps(self, cls: Scope) -> dict[str, Step]:
         if cls not in self._own:
@@ -114,14 +114,12 @@ class Flows:
     def hooks(self, cls: Scope) -> list[tuple[str, str, Scope]]:
         """The hooks that a class body attaches: the step's name, the kind of hook, and the method."""
         if cls not in self._hooks:
-            self._hooks[cls] = [
-                (last_name(attached.value), attached.attr, method)
-                for method in cls.children
-                for decorator in method.decorators
-                if isinstance(attached := getattr(decorator, "func", decorator), ast.Attribute)
-                and attached.attr in HOOKS
-                and self._may_be_step(attached.value, cls)
-            ]
+            self._hooks[cls] = []
+            for method in cls.children:
+                for decorator in method.decorators:
+                    match getattr(decorator, "func", decorator):
+                        case ast.Attribute(step, kind) if kind in HOOKS and self._may_be_step(step, cls):
+                            self._hooks[cls].append((last_name(step), kind, method))
         return self._hooks[cls]
 
     def _may_be_step(self, node: ast.expr, cls: Scope) -> bool:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from orchestrator.authoring.steps import HOOKS
 from orchestrator.check.calls import Call, Calls
 from orchestrator.check.files import Files
-from orchestrator.check.flows import HOOKS, FlowClass, Flows, Step
+from orchestrator.check.flows import FlowClass, Flows, Step
 from orchestrator.check.names import Names
 from orchestrator.check.syntax import Scope, alternatives, argument, last_name
 from orchestrator.check.values import CONTEXT, ORCHESTRATOR, Pattern, Value
@@ -57,7 +58,7 @@ class Model:
         self.graph = Calls(self.names)
         self.reader = Flows(self.names)
         self.scopes = [scope for source in files.checked for scope in source.scopes]
-        self.flows = [flow for scope in self.scopes if scope.is_class and (flow := self.reader.read(scope))]
+        self.flows = list(filter(None, (self.reader.read(scope) for scope in self.scopes if scope.is_class)))
         self.steps = [step for flow in self.flows for step in self.reader.own_steps(flow.scope).values()]
         self.flow_classes = dict.fromkeys(cls for flow in self.flows for cls in flow.lineage)
         """The flows and all that they inherit from, whether checked or not."""
@@ -82,8 +83,10 @@ class Model:
         for place in found:
             passed = (this,) if place.kind in _OPTIONS else (this, Value((CONTEXT,)))
             is_foreign = place.scope.is_method and place.scope.outer not in self.names.lineage(cls)
-            is_bound = is_foreign and "staticmethod" not in map(last_name, place.scope.decorators)
-            for parameter, value in zip(place.scope.parameters[is_bound:], passed, strict=False):
+            parameters = place.scope.parameters
+            if is_foreign and "staticmethod" not in map(last_name, place.scope.decorators):
+                parameters = parameters[1:]
+            for parameter, value in zip(parameters, passed, strict=False):
                 self.names.given.setdefault(parameter, value)
         yield from found
 
@@ -106,8 +109,8 @@ class Model:
                 if any(decorator in pattern for decorator in self.names.decorators(function)):
                     yield Place(kind, function, f"the {kind} {function.qualname}")
         for call in self.calls_named("connect"):
-            handler = argument(call.node, "receiver", 0)
-            if call.callee in _TASK_CALLBACK and (function := self.names.of(handler, call.scope).function):
+            function = self.of(argument(call.node, "receiver", 0), call).function
+            if function and call.callee in _TASK_CALLBACK:
                 yield Place("callback", function, f"the callback {function.qualname}")
 
     def option(self, step: Step, name: str) -> Value:
@@ -117,8 +120,8 @@ class Model:
         """The `key` of each event that a step waits for, and where it is written."""
         for made in (*self.names.elements(self.option(step, "wait_for")), self.option(step, "limit")):
             if made in kinds and isinstance(made.node, ast.Call) and made.scope:
-                key = argument(made.node, "key")
-                yield from [(key, made.scope)] if key else ()
+                if key := argument(made.node, "key"):
+                    yield key, made.scope
 
     def decorated_with(self, name: str) -> Iterator[Scope]:
         """The checked definitions that have a decorator such as `@anything.name`."""
@@ -169,9 +172,11 @@ class Model:
     @cached_property
     def whole_flows(self) -> list[FlowClass]:
         """The flows that can be run as they are, unlike a base class that expects more steps."""
+        if not self.flows:
+            return []
         extended = {base for flow in self.flows for base in flow.lineage[1:]}
         registered = {*self.decorated_with("register")}
-        for call in self.calls_named("register") if self.flows else ():
+        for call in self.calls_named("register"):
             registered.update(filter(None, (self.of(node, call).cls for node in call.node.args)))
 
         def stands_alone(cls: Scope) -> bool:

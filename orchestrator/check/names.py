@@ -167,9 +167,10 @@ class Names:
     def _member(self, module: Value, folder: Path, name: str) -> Value:
         top = module.definition
         # `from . import name` in a package's __init__ binds the name to its own submodule.
-        if top and name in top.bindings and (found := self.variable(top, name)).names:
-            return found
-        if (submodule := self._module(folder / name)).definition or (folder / name).is_dir():
+        if top and name in top.bindings and self.variable(top, name).names:
+            return self.variable(top, name)
+        submodule = self._module(folder / name)
+        if submodule.definition or (folder / name).is_dir():
             return submodule
         return self._starred(top.source, name) if top else _UNKNOWN
 
@@ -227,7 +228,8 @@ class Names:
 
     def owner(self, cls: Scope, name: str, *, inherited: bool = False) -> Scope | None:
         """The class that gives `cls` this attribute."""
-        return next((each for each in self.lineage(cls)[inherited:] if name in each.bindings), None)
+        lineage = self.lineage(cls)[1:] if inherited else self.lineage(cls)
+        return next((each for each in lineage if name in each.bindings), None)
 
     def decorators(self, scope: Scope) -> list[Value]:
         """A definition's decorators. `@a.b(c)` has both the name `a.b` and the name `a.b()`."""

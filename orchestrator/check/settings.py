@@ -55,7 +55,8 @@ def load_settings(config: Path | None, paths: Sequence[Path], rules: Collection[
     nearby = [folder / "pyproject.toml" for start in starts for folder in (start, *start.parents)]
     files = [config.resolve()] if config else [file for file in nearby if os.path.isfile(file)]
     for file in files:
-        if (table := _table(file)) is not None:
+        table = _table(file)
+        if table is not None:
             return _validate(table, file, rules)
     if config:
         raise WrongUsage(f"{config} has no [tool.orchestrator.check] table. Add one, or leave out --config.")
@@ -71,7 +72,8 @@ def _table(file: Path) -> dict[str, Any] | None:
     for key in ("tool", "orchestrator", "check"):
         if key not in table:
             return None
-        if not isinstance(table := table[key], dict):
+        table = table[key]
+        if not isinstance(table, dict):
             raise WrongUsage(f"{file}: {key} must be a table, as in [tool.orchestrator.check].")
     return dict(table)
 

@@ -113,7 +113,8 @@ class Scope:
         return self.find(ast.Call)
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
-        while (node := self.parents.get(node, self.node)) is not self.node:
+        while self.parents.get(node, self.node) is not self.node:
+            node = self.parents[node]
             yield node
 
     @cached_property
@@ -252,7 +253,9 @@ def alternatives(node: ast.expr | None) -> Iterator[ast.expr]:
 
 def last_name(node: ast.AST) -> str:
     """`c`, for `a.b.c` and for `c`."""
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
 
 
 def is_none(node: ast.AST | None) -> bool:

@@ -65,7 +65,8 @@ class _Tracing(Observer):
 
     def checkpointing(self, transition: Transition) -> None:
         """A run that was started where there is no tracing begins its trace at its first attempt."""
-        if transition.run.options.trace is None and (span := _own_span(transition)):
+        span = _own_span(transition)
+        if span and transition.run.options.trace is None:
             transition.run.options.trace = _carrier(span)
 
     def committed(self, transition: Transition) -> None:
@@ -94,7 +95,7 @@ class _Tracing(Observer):
 
 
 def _own_span(transition: Transition) -> trace.Span | None:
-    """An attempt also commits for other runs, and for its own next position, as it delivers their letters."""
+    """An attempt also commits for other runs, and for its own next position, as it delivers their inbox messages."""
     current = _attempt.get()
     if current is None:
         return None

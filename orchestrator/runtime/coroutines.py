@@ -57,7 +57,7 @@ class _CallingThread(Executor):
                 job.set_exception(error)
 
 
-def run_to_end(awaitable: Awaitable[Any], timeout: float | None = None, around: Around | None = None) -> Any:
+def run_to_end(awaitable: Awaitable[Any], timeout: float | None = None, around: Around = contextlib.nullcontext) -> Any:
     """Run it on the process's loop, and return once all that it began has finished or been cancelled.
 
     `around` makes a context manager to run it in, from an executor for the calling thread.
@@ -85,7 +85,7 @@ def run_to_end(awaitable: Awaitable[Any], timeout: float | None = None, around: 
 class _Call:
     """Its methods run on the loop."""
 
-    def __init__(self, awaitable: Awaitable[Any], timeout: float | None, around: Around | None) -> None:
+    def __init__(self, awaitable: Awaitable[Any], timeout: float | None, around: Around) -> None:
         self._awaitable, self._timeout, self._around = awaitable, timeout, around
         self.thread = _CallingThread()
         self.outcome: Future[Any] = Future()
@@ -105,7 +105,7 @@ class _Call:
 
     async def _supervise(self) -> None:
         try:
-            async with self._around(self.thread) if self._around else contextlib.nullcontext():
+            async with self._around(self.thread):
                 result = await self._run()
         except BaseException as error:
             self.outcome.set_exception(error)

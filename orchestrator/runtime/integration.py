@@ -74,9 +74,10 @@ class HeroResolver(ABC):
         if not (isinstance(hero, tuple | list) and len(hero) == 2):
             return self._identify_row(hero)
         kind, identifier = hero
-        if isinstance(kind, type) and (found := self._identify_by_model(kind, identifier)):
-            return found
-        kind = kind.__name__ if isinstance(kind, type) else kind
+        if isinstance(kind, type):
+            if found := self._identify_by_model(kind, identifier):
+                return found
+            kind = kind.__name__
         return Hero(validation.name(kind, "A hero's type"), validation.key(identifier, "A hero's id"))
 
     @abstractmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import threading
 import traceback
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -29,7 +30,7 @@ class _Scope:
 
 
 _current: ContextVar[_Scope | None] = ContextVar("orchestrator_log_scope", default=None)
-_latest: ContextVar[_Scope | None] = ContextVar("orchestrator_latest_log_scope", default=None)
+_latest = threading.local()  # not a context variable: a message runs in a context that ends before Celery logs
 
 
 def fields(run: RunRow) -> dict[str, str]:
@@ -50,7 +51,7 @@ class Logs(Observer):
     @contextmanager
     def attempt(self, run: RunRow) -> Iterator[None]:
         scope = _Scope(fields(run), run.task_id)
-        _latest.set(scope)
+        _latest.scope = scope
         token = _current.set(scope)
         try:
             yield
@@ -81,9 +82,10 @@ def _wrap_record_making() -> None:
 
 def _just_ended(record: logging.LogRecord) -> _Scope | None:
     """Celery logs how a task ended once its attempt is over."""
-    if record.name == _TASK_OUTCOMES and isinstance(record.args, Mapping) and (scope := _latest.get()):
-        return scope if record.args.get("id") == scope.task_id else None
-    return None
+    scope: _Scope | None = getattr(_latest, "scope", None)
+    if scope is None or record.name != _TASK_OUTCOMES or not isinstance(record.args, Mapping):
+        return None
+    return scope if record.args.get("id") == scope.task_id else None
 
 
 def _mask(record: logging.LogRecord, names: Collection[str], hidden: Collection[str]) -> None:

@@ -87,10 +87,12 @@ class SqlAlchemyIntegration(Integration):
         return found.pop() if found else None
 
     async def call_async(self, call: Callable[[Any], T], session: Any, hero: Any = None) -> T:
-        if session is None and (session := self.session_of(hero)) is not None and _is_async(session, hero):
-            from sqlalchemy.ext.asyncio import async_session
+        if session is None:
+            session = self.session_of(hero)
+            if session is not None and _is_async(session, hero):
+                from sqlalchemy.ext.asyncio import async_session
 
-            session = async_session(session) or session
+                session = async_session(session) or session
         if _comes_from(session, f"{_ASYNC}.scoping"):
             session = session()
         if _comes_from(session, _ASYNC) and hasattr(session, "run_sync"):

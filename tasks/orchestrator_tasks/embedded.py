@@ -6,7 +6,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 from uuid import uuid4
 
 from celery import Celery
@@ -60,10 +60,14 @@ def _run_worker(app: Celery, queues: Sequence[str], concurrency: int, wake: Call
 
             return super().on_apply(in_app, *args, **kwargs)
 
-    class Patient(Consumer):  # type: ignore[misc]
+    class Interruptible(Consumer):  # type: ignore[misc]
         def ensure_connected(self, connection: Any) -> Any:
             """Celery's own would keep the block from ending while the broker is away."""
-            return connection.ensure_connection(_complain, callback=lambda: leaving.is_set() and _shut_down())
+            return connection.ensure_connection(_log_retry, callback=stop_if_leaving)
+
+    def stop_if_leaving() -> None:
+        if leaving.is_set():
+            raise SystemExit(0)  # on the worker's own thread, this is Celery's warm shutdown
 
     ready, leaving = threading.Event(), threading.Event()
     app.finalize()
@@ -71,7 +75,7 @@ def _run_worker(app: Celery, queues: Sequence[str], concurrency: int, wake: Call
         app=app,
         hostname=f"embedded-{uuid4().hex[:8]}@{socket.gethostname()}",
         pool_cls=Pool,
-        consumer_cls=Patient,
+        consumer_cls=Interruptible,
         concurrency=concurrency,
         queues=list(queues),
         ready_callback=lambda _: ready.set(),
@@ -86,9 +90,8 @@ def _run_worker(app: Celery, queues: Sequence[str], concurrency: int, wake: Call
                 raise RuntimeError("The embedded worker did not start. The `celery.worker` log says why.")
         yield
     finally:
-        # Raised on the worker's own thread, SystemExit is Celery's warm shutdown.
         leaving.set()
-        controller.consumer.call_soon(_shut_down)
+        controller.consumer.call_soon(stop_if_leaving)
         wake()
         if ready.is_set():
             thread.join()
@@ -102,9 +105,5 @@ def _forbids_waiting_for_results() -> bool:
     return False
 
 
-def _complain(error: Exception, wait: float) -> None:
+def _log_retry(error: Exception, wait: float) -> None:
     log.error("The worker cannot reach its broker, and tries again in %.0f s: %s", wait, error)
-
-
-def _shut_down() -> NoReturn:
-    raise SystemExit(0)

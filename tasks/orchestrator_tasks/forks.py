@@ -7,7 +7,7 @@ import gc
 import os
 import threading
 
-_PATIENCE = 1.0
+_WAIT_SECONDS = 1.0
 
 
 class _Gate:
@@ -22,15 +22,15 @@ class _Gate:
         self.lock.release()
 
     def before_fork(self) -> None:
-        self._fork.waited_out = self.lock.acquire(timeout=_PATIENCE)
+        self._fork.acquired = self.lock.acquire(timeout=_WAIT_SECONDS)
 
     def in_parent(self) -> None:
-        if self._fork.waited_out:
+        if self._fork.acquired:
             self.lock.release()
 
     def in_child(self) -> None:
         self.lock = threading.RLock()
-        if self._fork.waited_out:
+        if self._fork.acquired:
             return
         # The sweeper is stuck on a socket. Kombu connects inside cached properties, whose locks belong to the class.
         for thing in gc.get_objects():

@@ -17,7 +17,9 @@ def encode_arguments(serializer: str, signature: Signature) -> str:
     """Raises TypeError or ValueError if the task would not get what a broker would give it."""
     given = [list(signature.args), dict(signature.kwargs)]
     text: str = kombu_json.dumps(given)
-    if serializer != "json" and (change := _change(_through(serializer, given), kombu_json.loads(text))):
+    if serializer == "json":
+        return text
+    if change := _change(_through(serializer, given), kombu_json.loads(text)):
         raise ValueError(
             f"its arguments are saved as JSON, not {serializer}, so {change}. Pass values that JSON keeps, such as "
             "lists, and dicts with text for keys"

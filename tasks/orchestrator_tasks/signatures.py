@@ -93,12 +93,15 @@ def describe(app: Celery, signature: Signature) -> Call:
 
 def _whole_rate(rate_limit: str | float | None) -> str | None:
     """Celery spreads a rate evenly. This is the shortest window of whole seconds that is at most 5% slower."""
-    if (per_second := rate(rate_limit)) <= 0:
+    per_second = rate(rate_limit)
+    if per_second <= 0:
         return None
     period = math.ceil(round(1 / per_second, 6)) or 1
-    while (starts := math.floor(round(period * per_second, 6))) < 0.95 * period * per_second:
+    while True:
+        starts = math.floor(round(period * per_second, 6))
+        if starts >= 0.95 * period * per_second:
+            return f"{starts}/{period}s"
         period += 1
-    return f"{starts}/{period}s"
 
 
 def invoke(app: Celery, name: str, arguments: str, queue: str, request: dict[str, Any]) -> Any:

@@ -1,10 +1,10 @@
 """A field marked `Redacted` is saved whole and shown masked."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from orchestrator import Flow, Redacted, Retry, Signal, step
 from orchestrator.errors import RunPaused
@@ -75,3 +75,27 @@ def test_an_operators_reason_is_masked_in_the_dump_and_in_errors(flows, h, payou
 
 def test_a_flows_repr_hides_it(payout):
     assert repr(payout(memo="")) == "Payout(iban='[redacted]', cards='[redacted]', memo='', amount=5)"
+
+
+class Account(NamedTuple):
+    iban: Annotated[str, Redacted]
+
+
+class Iban(RootModel[Annotated[str, Redacted]]):
+    pass
+
+
+@pytest.mark.parametrize("value", [Account(IBAN), Iban(IBAN)], ids=["NamedTuple", "RootModel"])
+def test_a_mark_in_a_type_that_is_saved_without_names_hides_the_field_that_holds_it(flows, h, value):
+    @flows.register
+    class Payout(Flow, retry=Retry(max_retries=0)):
+        first: type(value)
+        others: list[type(value)]
+
+        @step
+        def send(self, ctx):
+            raise OSError(f"{IBAN} is closed")
+
+    run = h.speedrun(flows.start(Payout(first=value, others=[value])).id)
+    assert run.masked().state == {"first": "[redacted]", "others": "[redacted]"}
+    assert "[redacted] is closed" in run.reason

@@ -82,6 +82,20 @@ def test_a_webhook_may_come_twice_and_before_the_wait(shop):
     assert shop.status(order) == "shipped"
 
 
+def test_a_dispute_that_is_delivered_again_after_its_run_has_ended_starts_nothing(shop):
+    payment_id = shop.client.get(shop.paid_order(100)).json()["payment_id"]
+
+    def dispute(event_id, payment_id=payment_id):
+        response = shop.client.post("/webhooks/disputes", json={"event_id": event_id, "payment_id": payment_id})
+        shop.h.drain()
+        return response
+
+    first, again, another = (dispute(event_id).json()["run"] for event_id in ("evt_1", "evt_1", "evt_2"))
+    assert first == again != another
+    assert shop.teams() == ["finance", "finance"]
+    assert dispute("evt_3", "pay_unknown").status_code == 404
+
+
 @pytest.mark.parametrize(("ok", "status"), [(True, "shipped"), (False, "cancelled")])
 @pytest.mark.parametrize(("days", "teams"), [(0, 1), (1, 2), (2, 3)])
 def test_support_is_asked_then_reminded_and_then_ops_is_asked(shop, days, teams, ok, status):

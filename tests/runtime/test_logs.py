@@ -6,7 +6,7 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel
 
-from orchestrator import Flow, Redacted, Signal, step
+from orchestrator import Flow, Redacted, Retry, Signal, step
 
 log = logging.getLogger("shop")
 IBAN = "DE02120300000000202051"
@@ -148,3 +148,16 @@ def test_a_signals_redacted_payload_is_masked(flows, h, caplog):
     flows.signal(flows.start(Pay()).id, "card", {"number": "4242424242424242"})
     h.drain()
     assert caplog.messages == ["charging [redacted]"]
+
+
+def test_celerys_record_of_a_failed_step_names_the_run(flows, h, caplog):
+    @flows.register
+    class Payout(Flow, retry=Retry(max_retries=0)):
+        @step
+        def pay(self, ctx):
+            raise OSError("refused")
+
+    run = flows.start(Payout())
+    h.drain()
+    [record] = [record for record in caplog.records if record.name == "celery.app.trace"]
+    assert (record.run_id, record.flow, record.step) == (run.id, "Payout", "pay")

@@ -135,3 +135,26 @@ print(*{name.split(".")[2] for name in sys.modules if name.startswith("sqlalchem
 
     assert "postgresql" in loaded.stdout, loaded.stderr
     assert not {"mysql", "oracle"} & set(loaded.stdout.split())
+
+
+def test_a_postgresql_process_imports_no_other_dialect(postgres_url, open_database):
+    open_database(postgres_url).migrate()  # here, since Alembic imports every dialect
+    code = """if True:
+        import sys
+        from orchestrator import Flow, Limit, Orchestrator, step
+
+        flows = Orchestrator(database=sys.argv[1])
+
+        @flows.register
+        class Limited(Flow):
+            @step(limit=Limit(concurrency=1))
+            def work(self, ctx): ...
+
+        with flows.worker():
+            flows.result(flows.start(Limited(), key="one", dedupe="once").id, timeout=60)
+        print(*sys.modules)
+    """
+    modules = subprocess.run([sys.executable, "-c", code, postgres_url], capture_output=True, text=True, check=True)
+    imported = set(modules.stdout.split())
+    assert "sqlalchemy.dialects.postgresql" in imported
+    assert not imported & {"sqlalchemy.dialects.mysql", "sqlalchemy.dialects.oracle", "pymysql"}

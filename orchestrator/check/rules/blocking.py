@@ -68,7 +68,8 @@ def _has_own_timeout(model: Model, call: Call) -> bool:
     node: ast.AST = call.node
     while isinstance(node, ast.expr):
         made = node if isinstance(node, ast.Call) else model.of(node, call).node
-        if isinstance(made, ast.Call) and (given := argument(made, "timeout")) and not is_none(given):
+        given = argument(made, "timeout") if isinstance(made, ast.Call) else None
+        if given and not is_none(given):
             return True
         if not isinstance(node, ast.Call | ast.Attribute):
             break

@@ -182,7 +182,8 @@ def _reachable_without_approval(
     seen: set[Scope] = set()
     pending = [upcoming]
     while pending:
-        if not (current := pending.pop()) or current in found:
+        current = pending.pop()
+        if not current or current in found:
             continue
         found.add(current)
         running = [scope for scope in scopes[current] if scope in while_waiting or not _waits(current)]

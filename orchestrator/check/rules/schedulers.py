@@ -56,8 +56,8 @@ def _beat_settings(model: Model) -> Iterator[tuple[ast.expr, Scope]]:
                     yield value, scope
                 case ast.Call(ast.Attribute(setting, "update"), [value]) if last_name(setting) in _SETTING:
                     yield value, scope
-                case ast.Subscript(value=setting) | setting:
-                    if last_name(setting) in _SETTING and (assigned := scope.assigned(node)):
+                case ast.Subscript(value=setting) | setting if last_name(setting) in _SETTING:
+                    if assigned := scope.assigned(node):
                         yield assigned, scope
 
 

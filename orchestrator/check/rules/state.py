@@ -58,14 +58,14 @@ def _is_transactional(model: Model, call: Call) -> bool:
 @rule("ORC014", "warning", "Business data in context=, or a write to ctx.context")
 def misused_context(model: Model) -> Hits:
     for call in model.calls_named("start", "astart", "start_many"):
-        for name, node, scope in _context_keys(model, call) if call.callee in STARTS else ():
+        if call.callee not in STARTS:
+            continue
+        for name, node, scope in _context_keys(model, call):
             plain = re.sub(r"[^a-z]", "", name.lower())
             if not _IDENTITY.fullmatch(plain) and name not in model.settings.context_keys:
                 remedy = "Make it a field of the flow, or list it in the context-keys setting."
                 yield Hit(
-                    node,
-                    scope,
-                    f"{name!r} looks like business data, and context= is for ids of who asked. {remedy}",
+                    node, scope, f"{name!r} looks like business data, and context= is for ids of who asked. {remedy}"
                 )
     for site in model.sites(IN_FLOW, deep=True):
         for change in changes(site.scope):
@@ -79,8 +79,8 @@ def _context_keys(model: Model, call: Call) -> Iterator[tuple[str, ast.AST, Scop
     for option in alternatives(argument(call.node, "context")):
         value = model.of(option, call)
         if value.scope and isinstance(value.node, ast.Dict):
-            for key in value.node.keys:
-                if key and (name := model.names.of(key, value.scope).text):
+            for key in filter(None, value.node.keys):
+                if name := model.names.of(key, value.scope).text:
                     yield name, key, value.scope
         elif value.scope and isinstance(value.node, ast.Call) and "builtins.dict()" in value.names:
             yield from ((keyword.arg, keyword, value.scope) for keyword in value.node.keywords if keyword.arg)
@@ -91,8 +91,9 @@ def lost_state(model: Model) -> Hits:
     # A base class may assign to a field that only the flows built on it declare.
     flows_of = defaultdict(list)
     for flow in model.whole_flows:
-        for cls in flow.lineage if not any(map(_allows_extra_fields, flow.lineage)) else ():
-            flows_of[cls].append(flow.scope)
+        if not any(map(_allows_extra_fields, flow.lineage)):
+            for cls in flow.lineage:
+                flows_of[cls].append(flow.scope)
 
     def is_undeclared(change: Change, scope: Scope) -> bool:
         node = change.changed
@@ -103,10 +104,7 @@ def lost_state(model: Model) -> Hits:
             return False
         if node.attr.startswith("_"):
             # `self._client.update(...)` may be any call at all.
-            return not isinstance(change.node, ast.Call) or last_name(change.node.func) in {
-                "append",
-                "extend",
-            }
+            return not isinstance(change.node, ast.Call) or last_name(change.node.func) in {"append", "extend"}
         return any(not model.names.owner(cls, node.attr) for cls in flows_of[owner.cls])
 
     for site in model.sites(WORKING):
@@ -139,8 +137,7 @@ def effect_in_condition(model: Model) -> Hits:
                 owner = owner.value
             root = model.names.of(owner, site.scope)
             is_rebinding = owner is change.changed and not change.in_place
-            is_run = (root.is_self and root.cls in model.flow_classes) or model.names.of(
-                change.changed, site.scope
-            ) in _HERO
+            is_hero = model.names.of(change.changed, site.scope) in _HERO
+            is_run = is_hero or (root.is_self and root.cls in model.flow_classes)
             if shared_state(model, change, site.scope) or (is_run and not is_rebinding):
                 yield Hit(change.node, site.scope, f"{spelling(change.changed)} is changed in {site}, {remedy}")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+from typing import get_args
 
+from orchestrator.authoring.results import Kind
 from orchestrator.check.calls import Call
 from orchestrator.check.flows import FlowClass, Step
 from orchestrator.check.model import IN_FLOW, Model
@@ -12,8 +14,7 @@ from orchestrator.check.syntax import FUNCTIONS, Scope, last_name
 from orchestrator.check.values import CONTEXT, Pattern
 from orchestrator.errors import nearest
 
-RESULT_NAMES = {"done", "stay", "wait", "repeat", "reattempt", "goto", "skip", "pause", "spawn"}
-RESULT_NAMES |= {"finish", "fail", "cancel"}
+RESULT_NAMES = get_args(Kind)
 _RESULT = Pattern(*(f"{CONTEXT}.{name}" for name in RESULT_NAMES))
 _MOST_SUGGESTED = 200
 
@@ -57,7 +58,8 @@ def repeated_name(model: Model) -> Hits:
         owners = {step.name: step for step in flow.steps}
         for step in flow.steps:
             for name in _former_names(model, step):
-                if (other := owners.setdefault(name, step)) is not step and (was := step.option("was")):
+                other, was = owners.setdefault(name, step), step.option("was")
+                if was and other is not step:
                     message = f"{step.label} and {other.label} both answer to {name!r}."
                     yield Hit(was, step.scope, f"{message} Drop it from was=, or rename the other step.")
 

@@ -43,7 +43,8 @@ def endless_polling(model: Model) -> Hits:
 @rule("ORC018", "warning", "wait_for without a deadline")
 def endless_wait(model: Model) -> Hits:
     for step in model.steps:
-        if (wait := step.option("wait_for")) and not step.may_have("deadline"):
+        wait = step.option("wait_for")
+        if wait and not step.may_have("deadline"):
             remedy = "Add deadline=..., and on_deadline=... if the run should then go on."
             yield Hit(wait, step.scope, f"The step {step.label} can wait forever. {remedy}")
 
@@ -72,11 +73,7 @@ def unstable_wait(model: Model) -> Hits:
         while pending:
             node, scope, noun = pending.pop()
             if is_unstable(node, scope):
-                yield Hit(
-                    node,
-                    scope,
-                    f"{spelling(node)} gives {step.label} another {noun} after a restart. {remedy}",
-                )
+                yield Hit(node, scope, f"{spelling(node)} gives {step.label} another {noun} after a restart. {remedy}")
             else:
                 pending += [(*part, noun) for part in _ingredients(model, node, scope, seen)]
 
@@ -97,7 +94,10 @@ def _ingredients(model: Model, node: ast.AST, scope: Scope, seen: set[Hashable])
         key, home, made = value.function, value.function, value.function.returned
     elif value.node and value.scope:
         key, home, made = value.node, value.scope, [value.node]
-    elif isinstance(node, ast.Name) and (found := scope.home_of(node.id)):
+    elif isinstance(node, ast.Name):
+        found = scope.home_of(node.id)
+        if found is None:
+            return
         key, home, made = (found, node.id), found, map(found.assigned, found.bindings[node.id])
     else:
         return

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
-from django import db
 from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db import connections, models, router, transaction
@@ -16,7 +15,7 @@ from django.db import connections, models, router, transaction
 from orchestrator import validation
 from orchestrator.authoring.definition import StepSpec
 from orchestrator.contrib.django import databases, internals
-from orchestrator.contrib.django.steps import DjangoStep, has_lost_connection
+from orchestrator.contrib.django.steps import DjangoStep, reporting_lost_connection
 from orchestrator.errors import InvalidInput
 from orchestrator.runtime.coroutines import run_to_end
 from orchestrator.runtime.integration import Hero, Integration, Joined
@@ -24,7 +23,7 @@ from orchestrator_stores.application import callers, schema_maps
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db.connections import Target
 from orchestrator_stores.db.database import Database
-from orchestrator_stores.errors import ConfigurationError, DatabaseUnavailable
+from orchestrator_stores.errors import ConfigurationError
 from orchestrator_stores.records import RunRow
 
 T = TypeVar("T")
@@ -133,22 +132,17 @@ class DjangoIntegration(Integration):
         meta = hero._meta
         if hero._state.adding or hero.pk is None:
             raise InvalidInput(f"This {meta.object_name} has no row. Save it before using it as a hero.")
-        if (home := router.db_for_write(meta.model, instance=hero)) != self.alias:
+        alias = router.db_for_write(meta.model, instance=hero)
+        if alias != self.alias:
             raise InvalidInput(
-                f"This {meta.object_name} is in the database {home!r}, and flows are in {self.alias!r}. "
+                f"This {meta.object_name} is in the database {alias!r}, and flows are in {self.alias!r}. "
                 f'Use a pair instead: hero=("{meta.label}", id).'
             )
         return _hero(hero)
 
     def hero_exists(self, database: Database, run: RunRow, transaction: StepTransaction) -> bool:
-        wrapper = connections[self.alias]
-        try:
+        with reporting_lost_connection(connections[self.alias], database):
             return bool(self._row(run).exists())
-        except (db.OperationalError, db.InterfaceError) as error:
-            if not has_lost_connection(wrapper):
-                raise
-            wrapper.close()
-            raise DatabaseUnavailable(f"Cannot use the database at {database}: {error}") from error
 
     def load_hero(self, run: RunRow, transaction: StepTransaction) -> Any:
         return next(iter(self._row(run)), None)

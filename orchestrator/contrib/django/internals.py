@@ -60,7 +60,13 @@ def closed_in_transaction(wrapper: Any) -> bool:
 
 @contextlib.contextmanager
 def beginning_immediately(wrapper: Any) -> Iterator[None]:
-    """Make a connected SQLite wrapper take the write lock when a transaction begins."""
+    """Make a connected SQLite wrapper take the write lock when a transaction begins.
+
+    SQLite refuses a write that follows a read if anyone else, such as a heartbeat, has written in between.
+    """
+    if wrapper.vendor != "sqlite":
+        yield
+        return
     mode, wrapper.transaction_mode = wrapper.transaction_mode, "IMMEDIATE"
     try:
         yield

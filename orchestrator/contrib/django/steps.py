@@ -24,16 +24,28 @@ from orchestrator_stores.records import RunRow
 _QUESTIONS = ("cancel_if", "guard")
 
 
-def has_lost_connection(wrapper: Any) -> bool:
+def _has_lost_connection(wrapper: Any) -> bool:
     if wrapper.connection is None or internals.closed_in_transaction(wrapper):
         return True
     # PostgreSQL refuses Django's test query in a transaction that has merely failed.
     return bool(wrapper.connection.closed) if wrapper.vendor == "postgresql" else not wrapper.is_usable()
 
 
-def _idle_connections() -> list[Any]:
-    opened = [wrapper for wrapper in connections.all(initialized_only=True) if wrapper.connection is not None]
-    return [wrapper for wrapper in opened if not wrapper.in_atomic_block]
+@contextlib.contextmanager
+def reporting_lost_connection(wrapper: Any, database: Database) -> Iterator[None]:
+    """Close a connection that the block has lost, and raise `DatabaseUnavailable` in place of Django's error."""
+    try:
+        yield
+    except (db.OperationalError, db.InterfaceError, DatabaseUnavailable) as error:
+        if not _has_lost_connection(wrapper):
+            raise
+        _close(wrapper)
+        raise DatabaseUnavailable(f"Cannot use the database at {database}: {error}") from error
+
+
+def _close(wrapper: Any) -> None:
+    with contextlib.suppress(db.Error):
+        wrapper.close()
 
 
 def _refuse_local_setting(execute: Callable[..., Any], sql: str, *arguments: Any) -> Any:
@@ -43,11 +55,6 @@ def _refuse_local_setting(execute: Callable[..., Any], sql: str, *arguments: Any
             "outside any transaction. Use SET without LOCAL, or set_config(name, value, false)."
         )
     return execute(sql, *arguments)
-
-
-def _finish(hook: Iterator[Any]) -> None:
-    """Run what follows the hook's `yield`."""
-    next(hook, None)
 
 
 class DjangoStep(sessions.StepTransaction):
@@ -61,10 +68,16 @@ class DjangoStep(sessions.StepTransaction):
         self._undo_hook = contextlib.ExitStack()
         self._in_test = isinstance(database, databases.HarnessDatabase)
         # A kept connection may have died while the worker was idle, which must not cost the step an attempt.
-        for wrapper in () if self._in_test else _idle_connections():
+        for wrapper in self._idle_connections():
             if not wrapper.is_usable():
-                with contextlib.suppress(db.Error):
-                    wrapper.close()
+                _close(wrapper)
+
+    def _idle_connections(self) -> list[Any]:
+        """The thread's open connections that are in no transaction. A test's are left alone."""
+        if self._in_test:
+            return []
+        opened = [wrapper for wrapper in connections.all(initialized_only=True) if wrapper.connection is not None]
+        return [wrapper for wrapper in opened if not wrapper.in_atomic_block]
 
     def _misuse(self, action: str) -> Exception:
         return StepMisuse(
@@ -84,16 +97,11 @@ class DjangoStep(sessions.StepTransaction):
         wrapper = self._wrapper
         if self.set_up is None or self._prepared:
             return
-        try:
+        with reporting_lost_connection(wrapper, self._database):
             wrapper.ensure_connection()
             with databases.borrow(wrapper.alias) as connection, self._database.reporting_outages():
                 self._settings = sessions.read_settings(connection)
             self._call_hook()
-        except (db.OperationalError, db.InterfaceError, DatabaseUnavailable) as error:
-            if not has_lost_connection(wrapper):
-                raise
-            wrapper.close()
-            raise DatabaseUnavailable(f"Cannot use the database at {self._database}: {error}") from error
         self._prepared = True
         connection_created.connect(self._reconnected)
         self._undo_hook.callback(connection_created.disconnect, self._reconnected)
@@ -109,7 +117,7 @@ class DjangoStep(sessions.StepTransaction):
             result = self.set_up(self._wrapper)
             if inspect.isgenerator(result):
                 next(result, None)
-                self._undo_hook.callback(_finish, result)
+                self._undo_hook.callback(next, result, None)  # runs what follows the `yield`
 
     def _reset_connection(self) -> None:
         """Leave nothing of what the hook set for the next run or task."""
@@ -129,15 +137,15 @@ class DjangoStep(sessions.StepTransaction):
             return
         if wrapper.vendor == "postgresql":
             wrapper.connection.close()  # Django's own `close` would put it back in a pool
-        with contextlib.suppress(db.Error):
-            wrapper.close()
+        _close(wrapper)
 
     def prepare(self, hook: str | None) -> None:
         if not self._atomic or self._block or hook in _QUESTIONS:
             return
         wrapper = self._wrapper
         try:
-            with self._locking_at_once():
+            wrapper.ensure_connection()
+            with internals.beginning_immediately(wrapper):
                 block = transaction.atomic(wrapper.alias)
                 block.__enter__()
             self._block, self._earlier_callbacks = block, len(internals.commit_callbacks(wrapper))
@@ -148,20 +156,8 @@ class DjangoStep(sessions.StepTransaction):
             sessions.mark(self.connection)
         except (db.OperationalError, db.InterfaceError, DatabaseUnavailable) as error:
             self._release()
-            with contextlib.suppress(db.Error):
-                wrapper.close()
+            _close(wrapper)
             raise DatabaseUnavailable(f"Cannot use the database at {self._database}: {error}") from error
-
-    @contextlib.contextmanager
-    def _locking_at_once(self) -> Iterator[None]:
-        """SQLite refuses a write that follows a read if anyone else, such as a heartbeat, has written in between."""
-        wrapper = self._wrapper
-        wrapper.ensure_connection()
-        if wrapper.vendor != "sqlite":
-            yield
-            return
-        with internals.beginning_immediately(wrapper):
-            yield
 
     @property
     def used(self) -> bool:
@@ -169,7 +165,7 @@ class DjangoStep(sessions.StepTransaction):
 
     @property
     def broken(self) -> bool:
-        return self.used and has_lost_connection(self._wrapper)
+        return self.used and _has_lost_connection(self._wrapper)
 
     def flush(self) -> None:
         if self.connection is None:
@@ -197,7 +193,7 @@ class DjangoStep(sessions.StepTransaction):
     def close(self) -> None:
         super().close()
         self._reset_connection()
-        for wrapper in () if self._in_test else _idle_connections():
+        for wrapper in self._idle_connections():
             with contextlib.suppress(db.Error):
                 wrapper.close_if_unusable_or_obsolete()
 
@@ -212,8 +208,7 @@ class DjangoStep(sessions.StepTransaction):
             if connection is not None and wrapper.connection is not None and not self._in_test:
                 sessions.untag(connection, self._run)
         except Exception:
-            with contextlib.suppress(db.Error):
-                wrapper.close()
+            _close(wrapper)
         finally:
             if connection is not None:
                 connection.close()

@@ -19,7 +19,7 @@ Sample = tuple[str, list[str], float]  # metric, label values, amount
 
 # The environment reaches spawned children as well as forked ones.
 _ADDRESS = "_ORCHESTRATOR_METRICS_RELAY_{}"
-_PATIENCE = 1.0
+_WAIT_SECONDS = 1.0
 
 
 class Receiver:
@@ -43,7 +43,7 @@ class Receiver:
         del os.environ[_ADDRESS.format(os.getpid())]
         with _connect(self._path) as last:
             last.send(b"[]")
-        self._thread.join(_PATIENCE)
+        self._thread.join(_WAIT_SECONDS)
         self.socket.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -58,7 +58,7 @@ def send_to_parent(samples: Sequence[Sample]) -> bool:
 
 def _connect(path: str) -> socket.socket:
     sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    sender.settimeout(_PATIENCE)
+    sender.settimeout(_WAIT_SECONDS)
     sender.connect(path)
     return sender
 

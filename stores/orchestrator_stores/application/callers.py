@@ -21,7 +21,7 @@ from sqlalchemy import orm
 from orchestrator_stores.application import schema_maps
 from orchestrator_stores.columns import MYSQL
 from orchestrator_stores.db import migrate, sqlalchemy_internals
-from orchestrator_stores.db.connections import shown
+from orchestrator_stores.db.connections import shown, sqlite_has_begun
 from orchestrator_stores.db.database import Database
 from orchestrator_stores.errors import ConfigurationError
 
@@ -55,10 +55,9 @@ def joining(database: Database, connection: sa.Connection, *, any_search_path: b
         connection.begin()
     theirs = schema_maps.of_bind(connection)
     # A tenant's map would send the row to a schema in which no worker looks.
+    ours = schema_maps.of_bind(database.target)
     if any_search_path:
         ours = off_the_loop(lambda: schema_maps.for_library(database, qualified=True))
-    else:
-        ours = schema_maps.for_library(database, qualified=False)
     if ours != theirs:
         connection.execution_options(schema_translate_map=ours)
     try:
@@ -89,7 +88,7 @@ def _accept(database: Database, connection: sa.Connection, any_search_path: bool
         accepted.add(connection.dialect)
     if database.checked:
         return
-    if database.is_sqlite and database.create and _sqlite_has_begun(connection):
+    if database.is_sqlite and database.create and sqlite_has_begun(connection):
         # The caller may hold SQLite's only write lock, so nobody else could create the tables.
         if migrate.problem(connection):
             migrate.apply(connection)
@@ -102,11 +101,6 @@ def _identity(connection: sa.Connection, any_search_path: bool) -> tuple[Any, ..
     if any_search_path and connection.dialect.name in ("postgresql", *MYSQL):
         return identity[:-1]
     return identity
-
-
-def _sqlite_has_begun(connection: sa.Connection) -> bool:
-    raw: Any = connection.connection.driver_connection
-    return bool(raw.in_transaction)
 
 
 def after_commit(connection: sa.Connection, action: Callable[[], None]) -> None:
@@ -126,7 +120,7 @@ def after_commit(connection: sa.Connection, action: Callable[[], None]) -> None:
 def _has_committed(connection: sa.Connection) -> bool:
     """An autocommit connection may never be told to commit."""
     if connection.dialect.name == "sqlite":
-        return not _sqlite_has_begun(connection)
+        return not sqlite_has_begun(connection)
     raw: Any = connection.connection.dbapi_connection
     return connection.dialect.detect_autocommit_setting(raw)
 

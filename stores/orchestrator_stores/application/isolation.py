@@ -5,11 +5,11 @@ from __future__ import annotations
 import sqlalchemy as sa
 
 from orchestrator_stores.db.database import Database
+from orchestrator_stores.db.outages import code_of
 from orchestrator_stores.db.schema import runs
 
-_SQLSTATES = ("40001", "40P01")  # a serialization failure, and PostgreSQL's deadlock
-_MYSQL_CODES = (1020, 1213)  # a row changed since the snapshot, and a deadlock
-_MYSQL_DRIVERS = ("pymysql", "MySQLdb")
+# PostgreSQL's serialization failure and deadlock; MySQL's row changed since the snapshot, and its deadlock.
+_CONFLICTS = ("40001", "40P01", 1020, 1213)
 _SNAPSHOT_ISOLATION = "orchestrator.snapshot_isolation"
 
 
@@ -30,12 +30,9 @@ def find_conflict(error: BaseException | None) -> BaseException | None:
 
 
 def _is_conflict(error: BaseException) -> bool:
-    driver = type(error).__module__.partition(".")[0]
-    if driver in _MYSQL_DRIVERS:
-        return bool(error.args) and error.args[0] in _MYSQL_CODES
-    if driver == "oracledb":
+    if type(error).__module__.startswith("oracledb"):
         return str(error).startswith(("ORA-08177", "ORA-00060"))
-    return (getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)) in _SQLSTATES
+    return code_of(error) in _CONFLICTS
 
 
 def reach_run_directly(database: Database, connection: sa.Connection, run_id: str) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import re
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from sqlalchemy.orm import Session
 from orchestrator_stores.application import isolation, lent_engines, schema_maps
 from orchestrator_stores.application.callers import log
 from orchestrator_stores.columns import MYSQL
+from orchestrator_stores.db.connections import sqlite_has_begun
 from orchestrator_stores.db.database import Database
 from orchestrator_stores.db.outages import is_outage
 from orchestrator_stores.records import RunRow, Transition
@@ -31,7 +33,12 @@ _RESTORE_SETTINGS = sa.text("SELECT set_config('role', :role, :local), set_confi
 LOCAL_SETTING = re.compile(
     r"\s*(SET\s+LOCAL\s[^;]*|SELECT\s+set_config\(([^;()]|\(\w+\))*,\s*true\s*\))[\s;]*\Z", re.IGNORECASE
 )
-_SESSION_SETTING = re.compile(r"\s*(USE|SET(?!\s+(LOCAL|CONSTRAINTS|TRANSACTION)\b))\s", re.IGNORECASE)
+_COMMENT = re.compile(r"/\*.*?\*/|--[^\n]*", re.DOTALL)
+_SESSION_SETTING = re.compile(
+    r"(^|;)\s*(USE|SET(?!\s+(LOCAL|CONSTRAINTS|TRANSACTION)\b))\s"
+    r"|\bset_config\s*\((?!([^;()]|\(\w+\))*,\s*true\s*\))",
+    re.IGNORECASE,
+)
 _SQLITE_READ = re.compile(r"\s*(SELECT|PRAGMA|BEGIN)\b", re.IGNORECASE)
 _MARK = "orchestrator_step"
 
@@ -56,10 +63,6 @@ class _StepSession(Session):
         """Leaves the session open: `with ctx.session:` must not drop the writes that it holds."""
 
 
-def _call(action: Callable[[], Any]) -> Any:
-    return action()
-
-
 class StepTransaction:
     """Opens on first use.
 
@@ -72,7 +75,7 @@ class StepTransaction:
         database: Database,
         run: RunRow,
         refuse: Callable[[str], Exception],
-        run_blocking: Callable[[Callable[[], Any]], Any] = _call,
+        run_blocking: Callable[[Callable[[], Any]], Any] = operator.call,
     ) -> None:
         self._database = database
         self._run = run
@@ -159,7 +162,7 @@ class StepTransaction:
         elif self._session is not None:
             self._session.used = True
         if not self._database.is_sqlite:
-            if _SESSION_SETTING.match(statement):
+            if _SESSION_SETTING.search(_COMMENT.sub(" ", statement)):
                 self._altered = True
         # The driver begins only before statements that it recognises, and would commit `WITH ... UPDATE` at once.
         elif self._root and not cursor.connection.in_transaction and not _SQLITE_READ.match(statement):
@@ -175,8 +178,7 @@ class StepTransaction:
         """Whether the step holds SQLite's only write lock, so that any other write would wait for it."""
         if not self._database.is_sqlite or self.connection is None or self.connection.invalidated:
             return False
-        raw: Any = self.connection.connection.driver_connection
-        return bool(raw.in_transaction)
+        return sqlite_has_begun(self.connection)
 
     @property
     def blocks_run_writes(self) -> bool:

@@ -70,15 +70,16 @@ def make_engine(target: Target, ping_after: float) -> sa.Engine:
     backend = url.get_backend_name()
     if backend == "sqlite" and url.database in (None, "", ":memory:"):
         raise ConfigurationError("An in-memory SQLite database would lose its runs. Use sqlite:///flows.db.")
+    lent = target if isinstance(target, sa.Engine) and not target.dialect.is_async else None
     options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "hide_parameters": True}
     try:
-        if isinstance(target, sa.Engine) and backend != "sqlite" and not target.dialect.is_async:
-            connect = _with_connect_timeout(target)
+        if lent is not None and backend != "sqlite":
+            # The pool has no limit of its own: `slots.py` applies one that cannot deadlock.
+            same = sqlalchemy_internals.pool_options(lent.pool)
+            pool = sa.QueuePool(_with_connect_timeout(lent), pool_size=_KEPT, max_overflow=-1, use_lifo=True, **same)
             # An isolation level would turn autocommit off, and every write would be rolled back.
-            shared = {
-                name: value for name, value in target.get_execution_options().items() if name != "isolation_level"
-            }
-            options.update(pool=_pool_like(target.pool, connect), execution_options=shared)
+            shared = {name: value for name, value in lent.get_execution_options().items() if name != "isolation_level"}
+            options.update(pool=pool, execution_options=shared)
         else:
             wanted = CONNECT_ARGUMENTS.get(url.get_driver_name(), {})
             arguments = {name: value for name, value in wanted.items() if name not in url.query}
@@ -92,12 +93,12 @@ def make_engine(target: Target, ping_after: float) -> sa.Engine:
     if backend == "sqlite":
         sa.event.listen(engine, "connect", _prepare_sqlite)
         sa.event.listen(engine, "savepoint", _begin_before_savepoint)
-        if isinstance(target, sa.Engine) and not target.dialect.is_async:
-            _share_pool_listeners(target, engine)
+        if lent is not None:
+            _share_pool_listeners(lent, engine)
         return engine
     health.ping_idle_connections(engine, ping_after)
     if engine.driver in CONNECT_ARGUMENTS:
-        health.watch_connections(engine, shown(url), _unpooled(engine))
+        health.watch_connections(engine, shown(url))
     return engine
 
 
@@ -108,21 +109,10 @@ def limit_of(target: Target) -> int | None:
     return sqlalchemy_internals.pool_limit(target.pool)
 
 
-def _pool_like(lent: Any, connect: Any) -> sa.Pool:
-    """Without a limit of its own: `slots.py` applies one that cannot deadlock."""
-    same = sqlalchemy_internals.pool_options(lent)
-    return sa.QueuePool(connect, pool_size=_KEPT, max_overflow=-1, use_lifo=True, **same)
-
-
 def _share_pool_listeners(lent: sa.Engine, engine: sa.Engine) -> None:
     """Run a lent Engine's pool listeners, such as one that turns on foreign keys, before the library's own."""
     for name in ("connect", "checkout", "checkin"):
         sa.event.listen(engine, name, functools.partial(getattr(lent.pool.dispatch, name)), insert=True)
-
-
-def _unpooled(engine: sa.Engine) -> Callable[[], sa.PoolProxiedConnection]:
-    """A function that connects as the engine would, outside its pool and without the pool's listeners."""
-    return sa.NullPool(sqlalchemy_internals.pool_creator(engine.pool), reset_on_return=None).connect
 
 
 def _with_connect_timeout(lent: sa.Engine) -> Callable[[Any], Any]:
@@ -161,8 +151,13 @@ def _prepare_sqlite(connection: sqlite3.Connection, _: Any) -> None:
     connection.execute(f"PRAGMA busy_timeout = {SQLITE_BUSY_SECONDS * 1000}")
 
 
+def sqlite_has_begun(connection: sa.Connection) -> bool:
+    """Whether SQLite itself is in a transaction, which its driver begins later than SQLAlchemy does."""
+    raw: Any = connection.connection.driver_connection
+    return bool(raw.in_transaction)
+
+
 def _begin_before_savepoint(connection: sa.Connection, _: str) -> None:
     # Outside a transaction, SQLite commits when the savepoint is released.
-    raw: Any = connection.connection.dbapi_connection
-    if not raw.in_transaction:
+    if not sqlite_has_begun(connection):
         connection.exec_driver_sql("BEGIN IMMEDIATE")

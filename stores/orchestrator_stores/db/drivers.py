@@ -15,7 +15,6 @@ import sqlalchemy as sa
 from orchestrator_stores.errors import ConfigurationError
 
 LIBPQ = ("psycopg", "psycopg2")
-MYSQL_DRIVERS = ("pymysql", "mysqldb")
 
 
 class _LoginTimeout(float):
@@ -37,24 +36,9 @@ CONNECT_ARGUMENTS: dict[str, dict[str, Any]] = {
 _KEEPALIVES = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 8000}
 _LIBPQ_KEEPALIVES = {"keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout"}
 
-_BLOCKING = {
-    "postgres": "postgresql+psycopg",
-    "postgresql": "postgresql+psycopg",
-    "postgresql+asyncpg": "postgresql+psycopg",
-    "postgresql+psycopg_async": "postgresql+psycopg",
-    "mysql": "mysql+pymysql",
-    "mysql+aiomysql": "mysql+pymysql",
-    "mysql+asyncmy": "mysql+pymysql",
-    "mariadb": "mysql+pymysql",
-    "mariadb+aiomysql": "mysql+pymysql",
-    "mariadb+asyncmy": "mysql+pymysql",
-    "mariadb+pymysql": "mysql+pymysql",
-    "mariadb+mysqldb": "mysql+mysqldb",
-    "sqlite+aiosqlite": "sqlite",
-    "sqlite+pysqlite": "sqlite",
-    "oracle": "oracle+oracledb",
-    "oracle+oracledb_async": "oracle+oracledb",
-}
+_SAME_BACKEND = {"postgres": "postgresql", "mariadb": "mysql"}
+_BLOCKING = {"postgresql": "postgresql+psycopg", "mysql": "mysql+pymysql", "oracle": "oracle+oracledb"}
+_REPLACED = ("", "asyncpg", "psycopg_async", "aiomysql", "asyncmy", "aiosqlite", "pysqlite", "oracledb_async")
 _ASYNCPG_RENAMED = {"ssl": "sslmode", "timeout": "connect_timeout"}
 _ASYNCPG_ONLY = (
     "async_fallback",
@@ -74,7 +58,9 @@ def with_blocking_driver(url: sa.URL) -> sa.URL:
         if "sslmode" in query:
             query["sslmode"] = _ASYNCPG_SSL.get(str(query["sslmode"]).lower(), query["sslmode"])
         url = url.set(query=query).difference_update_query(_ASYNCPG_ONLY)
-    return url.set(drivername=_BLOCKING.get(url.drivername, url.drivername))
+    backend, _, driver = url.drivername.partition("+")
+    backend = _SAME_BACKEND.get(backend, backend)
+    return url.set(drivername=_BLOCKING.get(backend, backend) if driver in _REPLACED else f"{backend}+{driver}")
 
 
 def descriptor_of(raw: Any, driver: str) -> int:

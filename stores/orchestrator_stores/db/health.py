@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator_stores.db import backends, drivers
+from orchestrator_stores.db import backends, drivers, sqlalchemy_internals
 from orchestrator_stores.db.outages import cause_of
 from orchestrator_stores.db.watchdog import Link, Watchdog
 
@@ -36,10 +36,11 @@ def ping_idle_connections(engine: sa.Engine, after: float) -> None:
                 raise sa.exc.InvalidatePoolError(cause_of(error)) from error
 
 
-def watch_connections(engine: sa.Engine, where: str, connect: Callable[[], sa.PoolProxiedConnection]) -> None:
-    """Put every connection of the engine under a watchdog, which asks the server on one that `connect` opens."""
+def watch_connections(engine: sa.Engine, where: str) -> None:
+    """Put every connection of the engine under a watchdog, which asks the server on one from outside the pool."""
     driver = engine.driver
-    watchdog = Watchdog(driver, where, connect)
+    unpooled = sa.NullPool(sqlalchemy_internals.pool_creator(engine.pool), reset_on_return=None)
+    watchdog = Watchdog(driver, where, unpooled.connect)
     for name in _ON_CURSOR:
         _watch_method(engine.dialect, name, watchdog, lambda cursor: cursor.connection)
     for name in _ON_CONNECTION:
@@ -65,7 +66,7 @@ def watch_connections(engine: sa.Engine, where: str, connect: Callable[[], sa.Po
     @sa.event.listens_for(engine, "checkout", insert=True)
     def reset(raw: Any, record: Any, _: Any) -> None:
         link = record.info[_LINK]
-        link.patient, link.name = False, None
+        link.may_be_slow, link.name = False, None
         if link.lost:
             raise sa.exc.InvalidatePoolError(cause_of(link.lost))
         # Opened during a failover, it would fail its next write, however long after.
@@ -81,7 +82,7 @@ def watch_connections(engine: sa.Engine, where: str, connect: Callable[[], sa.Po
 def allow_slow_statements(connection: sa.Connection, name: str | None = None) -> None:
     """Until the connection is closed, cut it only if the server says that it is not working on its statement."""
     if link := connection.info.get(_LINK):
-        link.patient, link.name = True, name
+        link.may_be_slow, link.name = True, name
 
 
 def _watch_method(dialect: sa.Dialect, name: str, watchdog: Watchdog, connection_of: Callable[[Any], Any]) -> None:

@@ -25,7 +25,7 @@ def is_outage(error: BaseException) -> bool:
     """
     if not isinstance(error, sa.exc.DBAPIError):
         return False
-    return error.connection_invalidated or str(_code(_driver_error(error))).startswith("SQLITE_BUSY")
+    return error.connection_invalidated or str(code_of(_driver_error(error))).startswith("SQLITE_BUSY")
 
 
 def refuses_writes(error: BaseException) -> bool:
@@ -36,7 +36,7 @@ def refuses_writes(error: BaseException) -> bool:
 def is_read_only(error: BaseException) -> bool:
     """Whether a write was refused by a standby, or by a server that is set to be read-only."""
     error = _driver_error(error)
-    code = _code(error)
+    code = code_of(error)
     if code == _MYSQL_OPTION_FORBIDS:
         return "read-only" in str(error).replace("_", "-")
     return code in (_POSTGRES_READ_ONLY, *_MYSQL_READ_ONLY) or str(code).startswith("SQLITE_READONLY")
@@ -45,7 +45,7 @@ def is_read_only(error: BaseException) -> bool:
 def is_disk_full(error: BaseException) -> bool:
     """Whether a write failed for lack of space."""
     error = _driver_error(error)
-    code = _code(error)
+    code = code_of(error)
     if code in _MYSQL_WRITE_FAILED:
         return any(words in str(error) for words in _MYSQL_NO_SPACE)
     return code in (_POSTGRES_DISK_FULL, *_MYSQL_DISK_FULL, "SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
@@ -81,7 +81,7 @@ def _driver_error(error: BaseException) -> BaseException:
     return error
 
 
-def _code(error: BaseException) -> object:
+def code_of(error: BaseException) -> object:
     """PostgreSQL's SQLSTATE, SQLite's name for the error, or MySQL's number."""
     if type(error).__module__.startswith(("pymysql", "MySQLdb")) and error.args:
         return error.args[0]

@@ -46,14 +46,14 @@ _TCP_INFO = struct.Struct("44xI72xQQ")
 class Link:
     """One open connection.
 
-    A `patient` one is cut only on the server's word, never because the server cannot be asked. `name` is the
-    application name of its transaction, by which its backend is found behind a pooler. `lost` is an error that
-    the next call must raise.
+    One that `may_be_slow` is cut only on the server's word, never because the server cannot be asked. `name` is
+    the application name of its transaction, by which its backend is found behind a pooler. `lost` is an error
+    that the next call must raise.
     """
 
     descriptor: int
     identity: Identity | None = None
-    patient: bool = False
+    may_be_slow: bool = False
     name: str | None = None
     lost: Exception | None = None
 
@@ -127,7 +127,7 @@ class Watchdog:
                 continue
             wait.quiet += 1
             self._note_progress(wait)
-            if wait.quiet >= _GIVE_UP_AFTER and not wait.link.patient:
+            if wait.quiet >= _GIVE_UP_AFTER and not wait.link.may_be_slow:
                 self._cut(wait)
             elif wait.quiet >= wait.ask_after:
                 late.append(wait)

@@ -1,6 +1,8 @@
 """The `prepare_session` hook, and the alias's isolation level."""
 
 import contextlib
+import time
+import uuid
 
 import pytest
 from django.db import connection, connections
@@ -9,6 +11,8 @@ from store.flows import Checkout
 from store.models import Line, Order
 
 from orchestrator import Flow, Retry, step
+from orchestrator_stores.application import sessions
+from orchestrator_stores.runs import checkpoints
 
 only = lambda *modes: pytest.mark.parametrize("mode", modes)  # noqa: E731
 pytestmark = pytest.mark.only_on("postgresql")
@@ -107,3 +111,39 @@ def test_a_private_attribute_that_django_drops_is_named(monkeypatch):
     with monkeypatch.context() as patched:
         patched.delattr(connections["default"], "run_on_commit")
         assert flows.engine.integration.missing_internals() == ["django.db.connection.run_on_commit"]
+
+
+@pytest.fixture
+def role(db, monkeypatch):
+    """Makes every new connection of the alias assume a role that is not a superuser."""
+    name = f"clerk_{uuid.uuid4().hex[:8]}"
+    execute(f"CREATE ROLE {name}")
+    execute(f"GRANT ALL ON ALL TABLES IN SCHEMA public TO {name}")
+    execute(f"GRANT ALL ON ALL SEQUENCES IN SCHEMA public TO {name}")
+    with monkeypatch.context() as patched:
+        patched.setitem(connection.settings_dict["OPTIONS"], "assume_role", name)
+        connection.close()
+        yield name
+    connection.close()
+    execute(f"DROP OWNED BY {name}; DROP ROLE {name}")
+
+
+@only("deployed")
+def test_under_assume_role_the_library_has_that_role_and_ends_a_lost_attempts_transaction(role, h, begin):
+    seen = []
+
+    def work(ctx):
+        Line.objects.create(text=f"attempt {ctx.attempt}")
+        if not seen:
+            backend = execute("SELECT pg_backend_pid()")
+            with flows.engine.database.connect() as own:
+                seen.extend([execute("SELECT current_user"), own.exec_driver_sql("SELECT current_user").scalar()])
+                sessions.evict(own, checkpoints.read(own, ctx.run_id))
+                seen.append(own.exec_driver_sql("SELECT current_user").scalar())
+                while own.exec_driver_sql(f"SELECT 1 FROM pg_stat_activity WHERE pid = {backend}").first():
+                    assert time.monotonic() < give_up, "the backend was not ended"
+
+    give_up = time.monotonic() + 30
+    run = begin(work, atomic=True, retry=Retry(max_retries=0))
+    assert (h.speedrun(run.id).status, seen) == ("finished", [role] * 3)
+    assert [line.text for line in Line.objects.all()] == ["attempt 2"]

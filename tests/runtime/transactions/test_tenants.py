@@ -323,3 +323,25 @@ def test_a_tenants_event_reaches_only_its_own_runs_and_those_of_no_tenant(flows,
         with Session(tenant) as session, session.begin():
             assert flows.publish("paid", key=key, dedupe="evt_1", session=session)
         assert [shop.status(run) for run in runs] == ["finished", other, "finished"]
+
+
+@only("postgres")
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "SELECT set_config('app.tenant', 'acme', false)",
+        "/* tenant */ SET app.tenant = 'acme'",
+        "-- tenant\nSET app.tenant = 'acme'",
+        "SET LOCAL work_mem = '8MB'; SET app.tenant = 'acme'",
+    ],
+)
+def test_a_setting_that_a_step_makes_for_its_connection_does_not_reach_the_next_run(flows, shop, statement):
+    @flows.register
+    class Look(Flow):
+        @step
+        def look(self, ctx):
+            ctx.session.add(Line(text=ctx.session.scalar(sa.text("SELECT current_setting('app.tenant', true)")) or "-"))
+            ctx.session.execute(sa.text(statement))
+
+    assert [shop.status(flows.start(Look())) for _ in range(3)] == ["finished"] * 3
+    assert shop.ledger() == ["-"] * 3
