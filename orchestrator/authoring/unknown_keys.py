@@ -73,9 +73,8 @@ def find(state: BaseModel, validated: BaseModel, written: Node) -> list[Carried]
     for owner, node in objects:
         if id(owner) in by_identity:
             found[id(node)] = by_identity[id(owner)]
-        elif gone:
-            if originals := gone.get(_fingerprint(owner)):
-                found[id(node)] = by_identity[id(originals.popleft())]
+        elif gone and gone.get(_fingerprint(owner)):
+            found[id(node)] = by_identity[id(gone[_fingerprint(owner)].popleft())]
     # A copy in which validation also turned "3" into 3 is known by its place.
     left = {id(owner) for originals in gone.values() for owner in originals}
     if left:

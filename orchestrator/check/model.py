@@ -119,9 +119,9 @@ class Model:
     def keys(self, step: Step, kinds: Pattern = _EVENT) -> Iterator[tuple[ast.expr, Scope]]:
         """The `key` of each event that a step waits for, and where it is written."""
         for made in (*self.names.elements(self.option(step, "wait_for")), self.option(step, "limit")):
-            if made in kinds and isinstance(made.node, ast.Call) and made.scope:
-                if key := argument(made.node, "key"):
-                    yield key, made.scope
+            key = argument(made.node, "key") if isinstance(made.node, ast.Call) else None
+            if key and made.scope and made in kinds:
+                yield key, made.scope
 
     def decorated_with(self, name: str) -> Iterator[Scope]:
         """The checked definitions that have a decorator such as `@anything.name`."""

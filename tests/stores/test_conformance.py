@@ -13,6 +13,7 @@ from orchestrator.validation import new_run_id
 from orchestrator_stores import workers
 from orchestrator_stores.db.database import Database
 from orchestrator_stores.db.schema import runs
+from orchestrator_stores.engine_state import ChildGroup, RelatedRuns
 from orchestrator_stores.enums import InboxKind, Status
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import Entry, InboxMessage, RunRow, Transition
@@ -64,7 +65,8 @@ def at_once(count, action):
 def test_a_row_comes_back_exactly(database):
     late = datetime(2999, 1, 2, 3, 4, 5, 678901, timezone(timedelta(hours=9)))
     text = '{"z": 1.10,  "a": "\\u0000 \U0001f4b8"}'
-    run = stored(database, state=text, due_at=late, timeout=0.1, step_no=2**63 - 1, brood={"total": 1}, run_key="Ü ")
+    related = RelatedRuns(ChildGroup(parent="p", visit=1, total=1, on_error="fail"))
+    run = stored(database, state=text, due_at=late, timeout=0.1, step_no=2**63 - 1, related=related, run_key="Ü ")
     found, _ = read(database, run)
     assert found == run
     assert found.due_at.tzinfo is UTC
@@ -86,13 +88,14 @@ def test_a_stale_early_or_paused_claim_changes_nothing(database):
         assert read(database, run)[0] == run
 
 
-@pytest.mark.parametrize("with_letter", [False, True])
-def test_one_of_many_commits_wins_with_its_history(database, with_letter):
+@pytest.mark.parametrize("with_message", [False, True])
+def test_one_of_many_commits_wins_with_its_history(database, with_message):
     run = stored(database)
 
     def commit(number):
         transition = step_from(run, state=str(number))
-        transition.letters += [InboxMessage(run.id, InboxKind.RESOURCE_FREE)] * with_letter
+        if with_message:
+            transition.messages.append(InboxMessage(run.id, InboxKind.RESOURCE_FREE))
         return checkpoints.commit(database, transition)
 
     won = at_once(6, commit)
@@ -124,7 +127,7 @@ def test_a_duplicate_key_leaves_the_transaction_usable(database):
     assert [bool(read(database, run)[0]) for run in others] == [False, True, True, True]
 
 
-def test_one_of_many_letters_with_a_dedupe_is_kept(database):
+def test_one_of_many_messages_with_a_dedupe_is_kept(database):
     run = stored(database)
 
     def post(_):

@@ -64,9 +64,8 @@ def misused_context(model: Model) -> Hits:
             plain = re.sub(r"[^a-z]", "", name.lower())
             if not _IDENTITY.fullmatch(plain) and name not in model.settings.context_keys:
                 remedy = "Make it a field of the flow, or list it in the context-keys setting."
-                yield Hit(
-                    node, scope, f"{name!r} looks like business data, and context= is for ids of who asked. {remedy}"
-                )
+                message = f"{name!r} looks like business data, and context= is for ids of who asked."
+                yield Hit(node, scope, f"{message} {remedy}")
     for site in model.sites(IN_FLOW, deep=True):
         for change in changes(site.scope):
             is_alias = isinstance(change.changed, ast.Name) and not change.in_place

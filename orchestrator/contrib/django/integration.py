@@ -62,7 +62,7 @@ class DjangoIntegration(Integration):
                 "pytest-django's `db` fixture."
             )
         database.check_schema()
-        database.schema_map = schema_maps.for_library(database, qualified=True)
+        database.schema_map = schema_maps.for_library(database)
         try:
             yield database
         finally:

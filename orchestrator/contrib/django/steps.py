@@ -17,8 +17,9 @@ from orchestrator.errors import StepMisuse
 from orchestrator.runtime.engine import log
 from orchestrator_stores.application import sessions
 from orchestrator_stores.db.database import Database
+from orchestrator_stores.db.outages import refuses_writes
 from orchestrator_stores.errors import DatabaseUnavailable
-from orchestrator_stores.records import RunRow
+from orchestrator_stores.records import RunRow, Transition
 
 # The engine may write after these and before the step's body, which on SQLite would wait for the step's own lock.
 _QUESTIONS = ("cancel_if", "guard")
@@ -65,8 +66,10 @@ class DjangoStep(sessions.StepTransaction):
         self._block: Any = None
         self._earlier_callbacks = 0
         self._prepared = False
-        self._undo_hook = contextlib.ExitStack()
+        self._write_refused = False
+        self._on_close = contextlib.ExitStack()
         self._in_test = isinstance(database, databases.HarnessDatabase)
+        self._on_close.enter_context(internals.checking_statements(self._wrapper, self._note_refused_write))
         # A kept connection may have died while the worker was idle, which must not cost the step an attempt.
         for wrapper in self._idle_connections():
             if not wrapper.is_usable():
@@ -78,6 +81,15 @@ class DjangoStep(sessions.StepTransaction):
             return []
         opened = [wrapper for wrapper in connections.all(initialized_only=True) if wrapper.connection is not None]
         return [wrapper for wrapper in opened if not wrapper.in_atomic_block]
+
+    def _note_refused_write(self, execute: Callable[..., Any], *arguments: Any) -> Any:
+        """After a failover a kept connection stays read-only, and Django takes it for usable."""
+        try:
+            return execute(*arguments)
+        except (db.Error, sa.exc.DBAPIError) as error:
+            if refuses_writes(error) and not isinstance(self._database, databases.BorrowedDatabase):
+                self._write_refused = self._altered = True
+            raise
 
     def _misuse(self, action: str) -> Exception:
         return StepMisuse(
@@ -104,7 +116,7 @@ class DjangoStep(sessions.StepTransaction):
             self._call_hook()
         self._prepared = True
         connection_created.connect(self._reconnected)
-        self._undo_hook.callback(connection_created.disconnect, self._reconnected)
+        self._on_close.callback(connection_created.disconnect, self._reconnected)
 
     def _reconnected(self, connection: Any, **_: Any) -> None:
         if connection is self._wrapper:
@@ -117,13 +129,13 @@ class DjangoStep(sessions.StepTransaction):
             result = self.set_up(self._wrapper)
             if inspect.isgenerator(result):
                 next(result, None)
-                self._undo_hook.callback(next, result, None)  # runs what follows the `yield`
+                self._on_close.callback(next, result, None)  # runs what follows the `yield`
 
     def _reset_connection(self) -> None:
-        """Leave nothing of what the hook set for the next run or task."""
+        """Leave the next run or task nothing of what the hook set, and no connection that refuses writes."""
         wrapper = self._wrapper
         try:
-            self._undo_hook.close()
+            self._on_close.close()
         except Exception:
             log.exception("The prepare_session hook failed after %s.%s", self._run.flow, self._run.step)
         if not self._altered or wrapper.connection is None:
@@ -165,7 +177,7 @@ class DjangoStep(sessions.StepTransaction):
 
     @property
     def broken(self) -> bool:
-        return self.used and _has_lost_connection(self._wrapper)
+        return self.used and (self._write_refused or _has_lost_connection(self._wrapper))
 
     def flush(self) -> None:
         if self.connection is None:
@@ -174,6 +186,9 @@ class DjangoStep(sessions.StepTransaction):
             raise self._misuse("rollback")
         if self._database.is_postgres:  # Django's foreign keys are deferred, and their errors are the step's
             self._wrapper.check_constraints()
+
+    def write(self, transition: Transition) -> bool:
+        return bool(self._note_refused_write(super().write, transition))
 
     def commit(self) -> None:
         wrapper = self._wrapper

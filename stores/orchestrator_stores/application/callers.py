@@ -57,7 +57,7 @@ def joining(database: Database, connection: sa.Connection, *, any_search_path: b
     # A tenant's map would send the row to a schema in which no worker looks.
     ours = schema_maps.of_bind(database.target)
     if any_search_path:
-        ours = off_the_loop(lambda: schema_maps.for_library(database, qualified=True))
+        ours = off_the_loop(lambda: schema_maps.for_library(database))
     if ours != theirs:
         connection.execution_options(schema_translate_map=ours)
     try:

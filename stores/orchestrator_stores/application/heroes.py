@@ -66,10 +66,10 @@ def locate(run: RunRow) -> tuple[orm.Mapper[Any], tuple[Any, ...]]:
         raise LookupError(f"The run's hero is a row of {table!r}. Import its model in this worker.")
     found = [mapper for mapper in found if mapper.class_.__module__ == module] or found
     found = [mapper for mapper in found if mapper.class_.__name__ == run.hero_type] or found
-    candidates = sorted({f"{mapper.class_.__module__}.{mapper.class_.__name__}" for mapper in found})
-    if len(candidates) > 1:
+    names = sorted({f"{mapper.class_.__module__}.{mapper.class_.__name__}" for mapper in found})
+    if len(names) > 1:
         raise LookupError(
-            f"The run's hero was a {module}.{run.hero_type}, and could now be {' or '.join(candidates)}. Import only one "
+            f"The run's hero was a {module}.{run.hero_type}, and could now be {' or '.join(names)}. Import only one "
             "of them in this worker, or put the model back."
         )
     return found[0], identity_of(found[0], run.hero_id or "")

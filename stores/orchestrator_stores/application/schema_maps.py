@@ -83,14 +83,14 @@ def of_detached(state: orm.InstanceState[Any]) -> SchemaMap | None:
     return state.info.get(_REMEMBERED)
 
 
-def for_library(database: Database, *, qualified: bool) -> SchemaMap | None:
+def for_library(database: Database) -> SchemaMap | None:
     """The map for the library's statements on a connection that the application has set up.
 
-    With `qualified` it names the tables' schema, so that a tenant's `search_path` or `USE` does not matter.
+    It names the tables' schema, so that a tenant's `search_path` or `USE` does not matter.
     """
     own = of_bind(database.target)
     query = _LIBRARY_SCHEMA.get(database.url.get_backend_name())
-    if own or not qualified or query is None:
+    if own or query is None:
         return own
     if database not in _library_schemas:
         with database.connect() as connection:

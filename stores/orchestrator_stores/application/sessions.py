@@ -28,7 +28,7 @@ _END_TAGGED_BACKENDS = sa.text(
 )
 _TAG = sa.text("SELECT set_config('application_name', :tag, true), current_setting('transaction_isolation')")
 _READ_SETTINGS = "SELECT current_setting('role') AS role, current_setting('search_path') AS search_path"
-_RESTORE_SETTINGS = sa.text("SELECT set_config('role', :role, :local), set_config('search_path', :search_path, :local)")
+_RESTORE_SETTINGS = "SELECT set_config('role', :role, {local}), set_config('search_path', :search_path, {local})"
 # One statement whose only effect is a setting that ends with the transaction.
 LOCAL_SETTING = re.compile(
     r"\s*(SET\s+LOCAL\s[^;]*|SELECT\s+set_config\(([^;()]|\(\w+\))*,\s*true\s*\))[\s;]*\Z", re.IGNORECASE
@@ -90,6 +90,7 @@ class StepTransaction:
         self._has_snapshot = False  # it cannot write a row that someone else has changed since it began
         self._settings: dict[str, Any] | None = None  # PostgreSQL's role and search_path before `set_up`
         self._setting_up = False
+        self._mentions_search_path = False
         self._altered = False  # the connection may keep a setting of this run's, so no other run may get it
 
     @staticmethod
@@ -164,6 +165,8 @@ class StepTransaction:
         if not self._database.is_sqlite:
             if _SESSION_SETTING.search(_COMMENT.sub(" ", statement)):
                 self._altered = True
+            if "search_path" in statement.lower():
+                self._mentions_search_path = True
         # The driver begins only before statements that it recognises, and would commit `WITH ... UPDATE` at once.
         elif self._root and not cursor.connection.in_transaction and not _SQLITE_READ.match(statement):
             connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -232,7 +235,9 @@ class StepTransaction:
         connection = self.connection
         assert connection is not None
         lent_engines.remove_error_handlers(connection)
-        ours = schema_maps.for_library(self._database, qualified=self.set_up is not None or self._altered)
+        ours = schema_maps.of_bind(self._database.target)
+        if self.set_up is not None or self._altered or self._mentions_search_path:
+            ours = schema_maps.for_library(self._database)
         if ours != schema_maps.of_bind(connection):
             connection.execution_options(schema_translate_map=ours)
         if self._settings is not None:
@@ -290,7 +295,7 @@ def read_settings(connection: sa.Connection) -> dict[str, Any] | None:
 
 def restore_settings(connection: sa.Connection, settings: dict[str, Any], *, local: bool) -> None:
     """Put back what `read_settings` returned: with `local`, until the transaction ends."""
-    connection.execute(_RESTORE_SETTINGS, {**settings, "local": local})
+    connection.execute(sa.text(_RESTORE_SETTINGS.format(local=local)), settings)
 
 
 def mark(connection: sa.Connection) -> None:

@@ -115,7 +115,7 @@ def _share_pool_listeners(lent: sa.Engine, engine: sa.Engine) -> None:
         sa.event.listen(engine, name, functools.partial(getattr(lent.pool.dispatch, name)), insert=True)
 
 
-def _with_connect_timeout(lent: sa.Engine) -> Callable[[Any], Any]:
+def _with_connect_timeout(lent: sa.Engine) -> Callable[..., Any]:
     """A function that connects as a lent Engine does, with the library's defaults for options that it has not set.
 
     The application's own connections stay as they were.

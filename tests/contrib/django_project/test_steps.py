@@ -162,7 +162,7 @@ def test_a_connection_that_died_while_idle_costs_no_attempt(begin, status, atomi
 @pytest.mark.parametrize("moment", ["in the step", "at the checkpoint"])
 def test_a_connection_that_dies_in_an_atomic_step_is_a_crash(h, begin, moment):
     def cut():
-        del flows.engine.environment.before_checkpoint
+        vars(flows.engine.environment).pop("before_checkpoint", None)
         cut_connection()
 
     def work(ctx):
@@ -176,6 +176,20 @@ def test_a_connection_that_dies_in_an_atomic_step_is_a_crash(h, begin, moment):
     run = begin(work, atomic=True)
     assert (h.speedrun(run.id).status, ledger()) == ("finished", ["attempt 2"])
     assert [entry.outcome for entry in flows.history(run.id)] == ["crashed", "done"]
+
+
+@only("deployed")
+@pytest.mark.only_on("postgresql", "mysql")
+@pytest.mark.parametrize(("atomic", "writes"), [(True, True), (True, False), (False, True)])
+def test_a_kept_connection_that_a_failover_left_read_only_is_replaced(h, begin, atomic, writes):
+    run = begin(write if writes else lambda ctx: None, atomic=atomic)
+    characteristics = "CHARACTERISTICS AS" if connection.vendor == "postgresql" else ""
+    with connection.cursor() as cursor:
+        cursor.execute(f"SET SESSION {characteristics} TRANSACTION READ ONLY")
+    try:
+        assert (h.speedrun(run.id).status, ledger()) == ("finished", ["attempt 2"] if writes else [])
+    finally:
+        connection.close()
 
 
 @only("plain", "deployed")

@@ -160,7 +160,7 @@ def test_a_lost_connection_is_a_crash_and_its_checkpoint_never_lands_alone(flows
         backend = ctx.session.scalar(sa.text(own))
 
         def cut():
-            del flows.engine.environment.before_checkpoint
+            vars(flows.engine.environment).pop("before_checkpoint", None)
             with engine.connect() as connection:
                 connection.exec_driver_sql(kill.format(backend))
 

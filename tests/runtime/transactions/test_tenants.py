@@ -345,3 +345,15 @@ def test_a_setting_that_a_step_makes_for_its_connection_does_not_reach_the_next_
 
     assert [shop.status(flows.start(Look())) for _ in range(3)] == ["finished"] * 3
     assert shop.ledger() == ["-"] * 3
+
+
+@only("postgres")
+def test_a_step_that_sets_a_local_search_path_still_commits_its_checkpoint(shop, flows):
+    @flows.register
+    class Elsewhere(Flow):
+        @step
+        def write(self, ctx):
+            ctx.session.execute(sa.text("SET LOCAL search_path = pg_catalog"))
+            ctx.session.execute(sa.text("INSERT INTO public.ledger (text) VALUES ('once')"))
+
+    assert (shop.status(flows.start(Elsewhere())), shop.ledger()) == ("finished", ["once"])
