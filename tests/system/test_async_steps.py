@@ -12,7 +12,7 @@ from tests import rig
 from tests.system import async_app
 
 FULL = os.environ.get("FULL") == "1"
-DJANGO_PROJECT = rig.ROOT / "tests" / "transactions" / "django_project"
+DJANGO_PROJECT = rig.ROOT / "tests" / "contrib" / "django_project"
 SITES = [("prefork", False), ("threads", False), ("gevent", False), ("threads", True)]
 MORE_SITES = [("solo", False), ("prefork", True), ("gevent", True), ("solo", True)]
 

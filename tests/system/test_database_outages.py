@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 import sqlalchemy as sa
 
+from orchestrator_stores.db.database import Database
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.runs import checkpoints
 from tests import rig
@@ -108,7 +109,7 @@ def test_a_full_disk_never_counts_against_a_step_whose_writes_it_refuses(deploye
         rig.eventually(lambda: site.flows.get(run).reason or "", until=lambda reason: "database is full" in reason)
         with site.flows.engine.database.connect() as connection:
             row = checkpoints.read(connection, run)
-        assert (row.crashes, row.failures) == (0, 0)
+        assert (row.attempts.crashes, row.attempts.failures) == (0, 0)
 
     site.assert_completes_once(run)
 
@@ -144,9 +145,10 @@ def test_a_stuck_proxy_on_other_pools(server_url, redis_server, tmp_path, pool):
 @only_in_full
 @pytest.mark.full_size
 @pytest.mark.parametrize("idle", [False, True])
-def test_a_caller_is_answered_in_time_when_new_connections_are_stuck_too(server_url, open_database, idle):
+def test_a_caller_is_answered_in_time_when_new_connections_are_stuck_too(server_url, request, idle):
     with rig.Proxy(server_url) as proxy:
-        database = open_database(proxy.url, ping_after=0 if idle else 600)
+        database = Database(proxy.url, ping_after=0 if idle else 600)
+        request.addfinalizer(database.close)
         database.migrate()
         proxy.silence(new=True)
         began = time.monotonic()
@@ -192,9 +194,10 @@ def test_a_disk_that_is_really_full(kind, redis_server, tmp_path):
         assert site.began(run) == ["reserve", "charge", "ship"]
 
 
-def test_a_full_sqlite_file_is_an_outage_and_undoes_a_whole_transaction(sqlite_url, open_database):
+def test_a_full_sqlite_file_is_an_outage_and_undoes_a_whole_transaction(sqlite_url, request):
     outages.execute(sqlite_url, "CREATE TABLE notes (text blob)")
-    database = open_database(sqlite_url)
+    database = Database(sqlite_url)
+    request.addfinalizer(database.close)
     database.migrate()
 
     with pytest.raises(DatabaseUnavailable, match="full"), database.transaction() as connection:

@@ -24,7 +24,7 @@ from tests.runtime.transactions.models import Base, Line, Order
 from tests.system import transactions_app as app
 
 FULL = os.environ.get("FULL") == "1"
-DJANGO_PROJECT = rig.ROOT / "tests" / "transactions" / "django_project"
+DJANGO_PROJECT = rig.ROOT / "tests" / "contrib" / "django_project"
 SHORT_LEASE = {"ORCHESTRATOR_LEASE": "3", "ORCHESTRATOR_HEARTBEAT": "0.5", "ORCHESTRATOR_SWEEP_INTERVAL": "0.25"}
 
 
