@@ -20,6 +20,12 @@ RECOVERY_SECONDS = 30
 only_in_full = pytest.mark.skipif(not FULL, reason="it needs FULL=1")
 
 
+@pytest.fixture(params=["postgres", "mysql"])
+def server_url(request):
+    with rig.DATABASES[request.param]() as url:
+        yield url
+
+
 @pytest.fixture(scope="module", params=["postgres", "mysql"])
 def deployed(request, tmp_path_factory):
     """One worker, and a database of its own behind a proxy."""
