@@ -17,23 +17,36 @@ from orchestrator.errors import StepMisuse
 from orchestrator.runtime.engine import log
 from orchestrator_stores.application import sessions
 from orchestrator_stores.db.database import Database
+from orchestrator_stores.db.outages import refuses_writes
 from orchestrator_stores.errors import DatabaseUnavailable
-from orchestrator_stores.records import RunRow
+from orchestrator_stores.records import RunRow, Transition
 
 # The engine may write after these and before the step's body, which on SQLite would wait for the step's own lock.
 _QUESTIONS = ("cancel_if", "guard")
 
 
-def has_lost_connection(wrapper: Any) -> bool:
+def _has_lost_connection(wrapper: Any) -> bool:
     if wrapper.connection is None or internals.closed_in_transaction(wrapper):
         return True
     # PostgreSQL refuses Django's test query in a transaction that has merely failed.
     return bool(wrapper.connection.closed) if wrapper.vendor == "postgresql" else not wrapper.is_usable()
 
 
-def _idle_connections() -> list[Any]:
-    opened = [wrapper for wrapper in connections.all(initialized_only=True) if wrapper.connection is not None]
-    return [wrapper for wrapper in opened if not wrapper.in_atomic_block]
+@contextlib.contextmanager
+def reporting_lost_connection(wrapper: Any, database: Database) -> Iterator[None]:
+    """Close a connection that the block has lost, and raise `DatabaseUnavailable` in place of Django's error."""
+    try:
+        yield
+    except (db.OperationalError, db.InterfaceError, DatabaseUnavailable) as error:
+        if not _has_lost_connection(wrapper):
+            raise
+        _close(wrapper)
+        raise DatabaseUnavailable(f"Cannot use the database at {database}: {error}") from error
+
+
+def _close(wrapper: Any) -> None:
+    with contextlib.suppress(db.Error):
+        wrapper.close()
 
 
 def _refuse_local_setting(execute: Callable[..., Any], sql: str, *arguments: Any) -> Any:
@@ -45,11 +58,6 @@ def _refuse_local_setting(execute: Callable[..., Any], sql: str, *arguments: Any
     return execute(sql, *arguments)
 
 
-def _finish(hook: Iterator[Any]) -> None:
-    """Run what follows the hook's `yield`."""
-    next(hook, None)
-
-
 class DjangoStep(sessions.StepTransaction):
     def __init__(self, database: Database, run: RunRow, alias: str, *, atomic: bool) -> None:
         super().__init__(database, run, self._misuse)
@@ -58,13 +66,30 @@ class DjangoStep(sessions.StepTransaction):
         self._block: Any = None
         self._earlier_callbacks = 0
         self._prepared = False
-        self._undo_hook = contextlib.ExitStack()
+        self._write_refused = False
+        self._on_close = contextlib.ExitStack()
         self._in_test = isinstance(database, databases.HarnessDatabase)
+        self._on_close.enter_context(internals.checking_statements(self._wrapper, self._note_refused_write))
         # A kept connection may have died while the worker was idle, which must not cost the step an attempt.
-        for wrapper in () if self._in_test else _idle_connections():
+        for wrapper in self._idle_connections():
             if not wrapper.is_usable():
-                with contextlib.suppress(db.Error):
-                    wrapper.close()
+                _close(wrapper)
+
+    def _idle_connections(self) -> list[Any]:
+        """The thread's open connections that are in no transaction. A test's are left alone."""
+        if self._in_test:
+            return []
+        opened = [wrapper for wrapper in connections.all(initialized_only=True) if wrapper.connection is not None]
+        return [wrapper for wrapper in opened if not wrapper.in_atomic_block]
+
+    def _note_refused_write(self, execute: Callable[..., Any], *arguments: Any) -> Any:
+        """After a failover a kept connection stays read-only, and Django takes it for usable."""
+        try:
+            return execute(*arguments)
+        except (db.Error, sa.exc.DBAPIError) as error:
+            if refuses_writes(error) and not isinstance(self._database, databases.BorrowedDatabase):
+                self._write_refused = self._altered = True
+            raise
 
     def _misuse(self, action: str) -> Exception:
         return StepMisuse(
@@ -84,19 +109,14 @@ class DjangoStep(sessions.StepTransaction):
         wrapper = self._wrapper
         if self.set_up is None or self._prepared:
             return
-        try:
+        with reporting_lost_connection(wrapper, self._database):
             wrapper.ensure_connection()
             with databases.borrow(wrapper.alias) as connection, self._database.reporting_outages():
                 self._settings = sessions.read_settings(connection)
             self._call_hook()
-        except (db.OperationalError, db.InterfaceError, DatabaseUnavailable) as error:
-            if not has_lost_connection(wrapper):
-                raise
-            wrapper.close()
-            raise DatabaseUnavailable(f"Cannot use the database at {self._database}: {error}") from error
         self._prepared = True
         connection_created.connect(self._reconnected)
-        self._undo_hook.callback(connection_created.disconnect, self._reconnected)
+        self._on_close.callback(connection_created.disconnect, self._reconnected)
 
     def _reconnected(self, connection: Any, **_: Any) -> None:
         if connection is self._wrapper:
@@ -109,13 +129,13 @@ class DjangoStep(sessions.StepTransaction):
             result = self.set_up(self._wrapper)
             if inspect.isgenerator(result):
                 next(result, None)
-                self._undo_hook.callback(_finish, result)
+                self._on_close.callback(next, result, None)  # runs what follows the `yield`
 
     def _reset_connection(self) -> None:
-        """Leave nothing of what the hook set for the next run or task."""
+        """Leave the next run or task nothing of what the hook set, and no connection that refuses writes."""
         wrapper = self._wrapper
         try:
-            self._undo_hook.close()
+            self._on_close.close()
         except Exception:
             log.exception("The prepare_session hook failed after %s.%s", self._run.flow, self._run.step)
         if not self._altered or wrapper.connection is None:
@@ -129,15 +149,15 @@ class DjangoStep(sessions.StepTransaction):
             return
         if wrapper.vendor == "postgresql":
             wrapper.connection.close()  # Django's own `close` would put it back in a pool
-        with contextlib.suppress(db.Error):
-            wrapper.close()
+        _close(wrapper)
 
     def prepare(self, hook: str | None) -> None:
         if not self._atomic or self._block or hook in _QUESTIONS:
             return
         wrapper = self._wrapper
         try:
-            with self._locking_at_once():
+            wrapper.ensure_connection()
+            with internals.beginning_immediately(wrapper):
                 block = transaction.atomic(wrapper.alias)
                 block.__enter__()
             self._block, self._earlier_callbacks = block, len(internals.commit_callbacks(wrapper))
@@ -148,20 +168,8 @@ class DjangoStep(sessions.StepTransaction):
             sessions.mark(self.connection)
         except (db.OperationalError, db.InterfaceError, DatabaseUnavailable) as error:
             self._release()
-            with contextlib.suppress(db.Error):
-                wrapper.close()
+            _close(wrapper)
             raise DatabaseUnavailable(f"Cannot use the database at {self._database}: {error}") from error
-
-    @contextlib.contextmanager
-    def _locking_at_once(self) -> Iterator[None]:
-        """SQLite refuses a write that follows a read if anyone else, such as a heartbeat, has written in between."""
-        wrapper = self._wrapper
-        wrapper.ensure_connection()
-        if wrapper.vendor != "sqlite":
-            yield
-            return
-        with internals.beginning_immediately(wrapper):
-            yield
 
     @property
     def used(self) -> bool:
@@ -169,7 +177,7 @@ class DjangoStep(sessions.StepTransaction):
 
     @property
     def broken(self) -> bool:
-        return self.used and has_lost_connection(self._wrapper)
+        return self.used and (self._write_refused or _has_lost_connection(self._wrapper))
 
     def flush(self) -> None:
         if self.connection is None:
@@ -178,6 +186,9 @@ class DjangoStep(sessions.StepTransaction):
             raise self._misuse("rollback")
         if self._database.is_postgres:  # Django's foreign keys are deferred, and their errors are the step's
             self._wrapper.check_constraints()
+
+    def write(self, transition: Transition) -> bool:
+        return bool(self._note_refused_write(super().write, transition))
 
     def commit(self) -> None:
         wrapper = self._wrapper
@@ -197,7 +208,7 @@ class DjangoStep(sessions.StepTransaction):
     def close(self) -> None:
         super().close()
         self._reset_connection()
-        for wrapper in () if self._in_test else _idle_connections():
+        for wrapper in self._idle_connections():
             with contextlib.suppress(db.Error):
                 wrapper.close_if_unusable_or_obsolete()
 
@@ -212,8 +223,7 @@ class DjangoStep(sessions.StepTransaction):
             if connection is not None and wrapper.connection is not None and not self._in_test:
                 sessions.untag(connection, self._run)
         except Exception:
-            with contextlib.suppress(db.Error):
-                wrapper.close()
+            _close(wrapper)
         finally:
             if connection is not None:
                 connection.close()
