@@ -19,13 +19,13 @@ from orchestrator.authoring.compiler import compile_flow, refuse_rival_limits
 from orchestrator.authoring.definition import PIPELINE, Definition
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.timetables import Schedule, timetable
-from orchestrator.client import actions, reading, signalling, starting
+from orchestrator.client import actions, admin, reading, signalling, starting
 from orchestrator.client.reading import Filters
 from orchestrator.client.targets import RunTarget
 from orchestrator.client.views import snapshot
 from orchestrator.display import dump
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DefinitionError
+from orchestrator.errors import DefinitionError, InvalidInput
 from orchestrator.maintenance import repair
 from orchestrator.maintenance.in_process import in_process_worker
 from orchestrator.maintenance.scheduling import add_schedule
@@ -213,11 +213,8 @@ class Orchestrator:
 
         >>> run = flows.start(Checkout(order_id=order.id), hero=order)
         """
-        seed, where = (
-            starting.seed_for(self.engine, flow, state),
-            starting.Placement(context, delay, queue, priority),
-        )
-        return snapshot(starting.start(self.engine, seed, where, hero, key, on_duplicate, session, dedupe))
+        new, where = starting.new_run_for(self.engine, flow, state), starting.Placement(context, delay, queue, priority)
+        return snapshot(starting.start(self.engine, new, where, hero, key, on_duplicate, session, dedupe))
 
     def start_many(
         self,
@@ -364,8 +361,13 @@ class Orchestrator:
 
         >>> flows.bulk("resume", flow="Checkout", error="ConnectionError", rate=20)
         """
-        options: dict[str, Any] = {"by": by, "reason": reason, "force": force, "to_step": to_step, "session": session}
-        return actions.bulk(self.engine, action, filters, dry_run=dry_run, rate=rate, progress=progress, **options)
+        chosen = actions.action_named(action, by=by, reason=reason, force=force, to_step=to_step)
+        if rate is not None and not (isinstance(rate, int | float) and rate > 0):
+            raise InvalidInput(f"rate is in runs a second and must be above 0, not {rate!r}.")
+        targets = actions.select(self.engine, action, filters, session)
+        if dry_run:
+            return actions.BulkReport([target.run_id for target in targets])
+        return actions.perform_many(self.engine, chosen, targets, rate, progress, session)
 
     def repair(self, dry_run: bool = False, *, limit: int | None = None) -> repair.RepairReport:
         """Send every due run again and recover lost attempts, now. Harmless to runs that are doing well.
@@ -376,7 +378,7 @@ class Orchestrator:
 
     def prune(self, older_than: Duration, *, dry_run: bool = False) -> int:
         """Delete runs that ended at least this long ago, with their history, and return how many."""
-        return actions.prune(self.engine, seconds(older_than, "older_than"), dry_run)
+        return admin.prune(self.engine, seconds(older_than, "older_than"), dry_run)
 
     def migrate(self) -> None:
         """Create or upgrade the tables. Safe from several processes at once."""

@@ -19,8 +19,8 @@ from celery import Celery
 from celery.app.utils import find_app
 
 from orchestrator.cli.failures import Exit, Failure, missing_extra
+from orchestrator.errors import ConfigurationError
 from orchestrator.facade import Orchestrator
-from orchestrator_stores.errors import ConfigurationError
 
 STAND_ALONE = "orchestrator.app"
 _LIBRARIES = (sys.base_prefix + os.sep + "lib", sys.prefix + os.sep + "lib", str(Path(__file__).parent.parent), "<")

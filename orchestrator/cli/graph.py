@@ -7,9 +7,8 @@ import click
 from orchestrator.authoring.definition import Definition
 from orchestrator.cli.application import pass_flows
 from orchestrator.display.graph import graph_of, mermaid
-from orchestrator.errors import InvalidInput, UnknownFlow
+from orchestrator.errors import ConfigurationError, DatabaseUnavailable, InvalidInput, SchemaError, UnknownFlow
 from orchestrator.facade import Orchestrator
-from orchestrator_stores.errors import ConfigurationError, DatabaseUnavailable, SchemaError
 
 
 @click.command()

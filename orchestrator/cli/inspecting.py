@@ -13,6 +13,7 @@ from orchestrator.cli.failures import Failure
 from orchestrator.cli.output import json_option, print_json, print_section, print_table, remark, status
 from orchestrator.cli.parameters import filter_options, filters_in, timeout_option
 from orchestrator.client.reading import Filters
+from orchestrator.display.narration import place_of
 from orchestrator.errors import nearest
 from orchestrator.facade import Orchestrator
 from orchestrator.snapshots import HistoryEntry
@@ -122,7 +123,7 @@ def history(flows: Orchestrator, run_id: str, tracebacks: bool, as_json: bool) -
 def _print_tracebacks(entries: list[HistoryEntry]) -> None:
     for entry in entries:
         if entry.traceback:
-            print_section(f"Error in {views.place_of(entry)}, attempt {entry.attempt}", entry.traceback)
+            print_section(f"Error in {place_of(entry)}, attempt {entry.attempt}", entry.traceback)
 
 
 @click.command()

@@ -15,12 +15,13 @@ from orchestrator.cli import views
 from orchestrator.cli.application import current_flows
 from orchestrator.cli.failures import Exit, Failure
 from orchestrator.cli.inspecting import remark_on_no_match
-from orchestrator.cli.output import attended, confirm, console, counted, json_option, print_json, remark
+from orchestrator.cli.output import attended, confirm, console, json_option, print_json, remark
 from orchestrator.cli.parameters import filter_options, filters_in, per_second
 from orchestrator.client import actions
 from orchestrator.client.actions import BulkReport
 from orchestrator.client.reading import Filters
 from orchestrator.client.targets import RunTarget
+from orchestrator.display.text import counted
 from orchestrator.errors import RunNotFound
 from orchestrator.facade import Orchestrator
 from orchestrator.snapshots import Run

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-import math
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -27,7 +27,6 @@ _STYLES = {
 _PIPE_WIDTH = 1_000_000
 _NARROWEST_COLUMN = 36  # a run's id
 _GAP = "  "
-_UNITS = ((86400, "d"), (3600, "h"), (60, "m"))
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -133,8 +132,8 @@ def _hanging(screen: Console, start: Text, text: Text) -> list[Text]:
     return [start + first, *(Text(" " * start.cell_len) + each for each in rest)]
 
 
-def _print_lines(screen: Console, lines: Iterable[Text]) -> None:
-    for each in (lines := list(lines)):
+def _print_lines(screen: Console, lines: list[Text]) -> None:
+    for each in lines:
         each.rstrip()
     # Through Click, which ends quietly when the reader of a pipe has gone.
     with screen.capture() as captured:
@@ -142,11 +141,22 @@ def _print_lines(screen: Console, lines: Iterable[Text]) -> None:
     click.echo(captured.get(), nl=False, color=screen.is_terminal)
 
 
-def ago(moment: datetime, now: datetime) -> str:
-    seconds = (now - moment).total_seconds()
-    size, unit = next(((size, unit) for size, unit in _UNITS if abs(seconds) >= 2 * size), (1, "s"))
-    return f"in {math.ceil(round(-seconds / size, 1))}{unit}" if seconds < -0.1 else f"{int(seconds / size)}{unit} ago"
+class ProgressLines:
+    """Prints a run's progress on stderr, with the seconds since `begin`."""
 
+    def __init__(self, *, quiet: bool) -> None:
+        self._screen = console(stderr=True)
+        self._screen.quiet = quiet
+        self.begin(())
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    def begin(self, steps: Iterable[str]) -> None:
+        self._began, self._width = time.monotonic(), max(map(len, steps), default=0)
+
+    def say(self, place: str, outcome: str, detail: str | None) -> None:
+        clock = Text(f"{time.monotonic() - self._began:6.1f}s", style="dim")
+        name, how = cell(place), status(outcome)
+        name.pad_right(max(self._width - name.cell_len, 0))
+        how.pad_right(max(len("finished") - how.cell_len, 0))
+        told = Text(_GAP).join((clock, name, how, cell(detail)))
+        told.rstrip()
+        self._screen.print(told, soft_wrap=True)

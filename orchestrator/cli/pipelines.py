@@ -11,8 +11,8 @@ import click
 from orchestrator.cli.application import current_flows, pass_flows
 from orchestrator.cli.failures import Exit, Failure
 from orchestrator.cli.operating import _operator
-from orchestrator.cli.output import counted, json_option, print_json, print_table, remark
-from orchestrator.display.text import inert, line
+from orchestrator.cli.output import json_option, print_json, print_table, remark
+from orchestrator.display.text import counted, inert, line
 from orchestrator.facade import Orchestrator
 from orchestrator.pipelines import Fault, json_schema
 from orchestrator.pipelines.naming import id_for

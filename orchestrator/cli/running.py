@@ -20,14 +20,14 @@ from orchestrator.authoring.steps import Step
 from orchestrator.cli import views
 from orchestrator.cli.application import import_file, importing, named_flows, orchestrators_in
 from orchestrator.cli.failures import Exit, Failure
-from orchestrator.cli.narration import Narrator
-from orchestrator.cli.output import counted, remark
+from orchestrator.cli.output import ProgressLines, remark
 from orchestrator.cli.parameters import timeout_option
 from orchestrator.cli.sandbox import sandbox
 from orchestrator.cli.sending import values_argument
 from orchestrator.cli.values import Values
 from orchestrator.client import reading
-from orchestrator.display.text import safe
+from orchestrator.display.narration import Narrator
+from orchestrator.display.text import counted, safe
 from orchestrator.errors import DefinitionError, StaleSignal, nearest
 from orchestrator.facade import Orchestrator
 from orchestrator.snapshots import Run
@@ -78,7 +78,8 @@ def run(
     given = Values(values)
     answers = [(name, Values([text] if text else [])) for name, _, text in (each.partition("=") for each in signals)]
     originals, start = _prepare(target, given)
-    narrator = Narrator(quiet=quiet)
+    lines = ProgressLines(quiet=quiet)
+    narrator = Narrator(lines.say)
     # What steps print must not mix with the result.
     with contextlib.redirect_stdout(sys.stderr), sandbox(originals, database) as flows:
         flows.engine.observers.append(narrator)
@@ -86,7 +87,8 @@ def run(
             remark(f"This database has {counted(earlier, 'unfinished run')}, which will go on too.")
         run_id = start(flows).id
         definition = flows.engine.registry.find(reading.load(flows.engine, run_id, state=False))
-        narrator.follow(run_id, definition.steps if definition else ())
+        lines.begin(definition.steps if definition else ())
+        narrator.run_id = run_id
         if database and not quiet:
             remark(f"Run {run_id} is kept in {flows.engine.database}")
         with flows.worker(concurrency):
@@ -138,7 +140,7 @@ def _start_pipeline(flows: Orchestrator, path: Path, given: Values) -> Run:
         raise click.exceptions.Exit(Exit.USAGE) from None
     for warning in pipelines.check(text).warnings:
         remark(f"{path}:{warning.line}: warning: {warning.message}")
-    return pipelines.start(id_for(path), given.as_inputs())
+    return pipelines.start(id_for(path), given.as_pipeline_inputs())
 
 
 def _start_flow(flows: Orchestrator, module: ModuleType, name: str, given: Values) -> Run:
@@ -193,7 +195,7 @@ def _wait(flows: Orchestrator, run_id: str, answers: _Answers, timeout: timedelt
             waiting = [run for run in flows.runs(status=Status.WAITING, limit=None) if run.root_id == run_id]
             if any(_answer(flows, run, answers) for run in waiting) or any(map(_wakes_soon, waiting)):
                 moved = time.monotonic()
-            # A letter between two runs may be on its way, which the next sweep would deliver.
+            # An inbox message between two runs may be on its way, which the next sweep would deliver.
             elif alone and timeout is None and time.monotonic() - moved > 2 * flows.engine.settings.sweep_interval:
                 for name in dict.fromkeys(name for run in waiting for name in run.waiting_for):
                     remark(f"Nothing else can reach this run. To answer it, add --signal {name}=JSON")

@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from orchestrator.authoring.options import Event
 from orchestrator.cli import views
 from orchestrator.cli.application import importing, pass_flows
 from orchestrator.cli.failures import Exit, Failure
@@ -16,13 +15,12 @@ from orchestrator.cli.operating import _operator
 from orchestrator.cli.output import json_option, print_json, remark
 from orchestrator.cli.parameters import duration_or_time, hero_pair, timeout_option
 from orchestrator.cli.values import Values
-from orchestrator.client import reading
+from orchestrator.client import browsing, reading
 from orchestrator.client.starting import POLICIES
 from orchestrator.errors import DuplicateRun, UnknownFlow, nearest
 from orchestrator.facade import Orchestrator
 from orchestrator.runtime import stalls
 from orchestrator.snapshots import Run
-from orchestrator_stores import pipelines as saved_pipelines
 
 values_argument = click.argument("values", nargs=-1, metavar="[NAME=VALUE | JSON | @FILE | -]...")
 _dedupe_option = click.option("--dedupe", metavar="TOKEN", help="Send nothing if this token has been sent before.")
@@ -91,10 +89,9 @@ def _start(flows: Orchestrator, name: str, values: Values, options: dict[str, An
     known = flows.engine.registry.flows
     if name in known:
         return flows.start(name, state=values.as_state(known[name].source), **options)
-    with flows.engine.database.connect() as connection:
-        saved = [row.id for row in saved_pipelines.read_all(connection)]
-    if (pipeline := name.removeprefix("pipeline:")) in saved:
-        return flows.pipelines.start(pipeline, values.as_inputs(), **options)
+    saved, pipeline = browsing.pipeline_ids(flows.engine), name.removeprefix("pipeline:")
+    if pipeline in saved:
+        return flows.pipelines.start(pipeline, values.as_pipeline_inputs(), **options)
     hint = nearest(name, [*known, *saved]) or " Name the application that registers it with -A."
     raise UnknownFlow(f"There is no flow or pipeline named {name!r}.{hint}")
 
@@ -153,13 +150,8 @@ def publish(
     Example:
       orchestrator -A shop publish payment.settled amount=1990 --key ch_42
     """
-    waits = (
-        wait
-        for definition in flows.engine.registry.flows.values()
-        for spec in definition.steps.values()
-        for wait in spec.waits
-    )
-    events = {wait.name: wait for wait in waits if isinstance(wait, Event)}
+    specs = [spec for definition in flows.engine.registry.flows.values() for spec in definition.steps.values()]
+    events = {event.name: event for spec in specs for event in spec.events}
     payload = Values(values).as_payload(events[name].adapter if name in events else None)
     _report(flows.publish(name, payload, key=key, dedupe=dedupe), f"Published {name!r}.", as_json)
     if name not in events:

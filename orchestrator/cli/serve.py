@@ -16,10 +16,10 @@ import uvicorn
 from orchestrator.cli.application import current_flows
 from orchestrator.cli.failures import Exit, Failure
 from orchestrator.cli.output import remark
+from orchestrator.errors import DatabaseUnavailable
 from orchestrator.facade import Orchestrator
 from orchestrator.web import Loopback, create_app
 from orchestrator.web.access import is_loopback
-from orchestrator_stores.errors import DatabaseUnavailable
 
 _TOKEN = "ORCHESTRATOR_TOKEN"
 

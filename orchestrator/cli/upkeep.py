@@ -7,12 +7,13 @@ from datetime import timedelta
 import click
 
 from orchestrator.cli.application import current_flows, pass_flows
-from orchestrator.cli.failures import Exit
-from orchestrator.cli.output import attended, cell, confirm, counted, json_option, print_json, print_table, remark
+from orchestrator.cli.failures import Exit, Failure
+from orchestrator.cli.output import attended, cell, confirm, json_option, print_json, print_table, remark
 from orchestrator.cli.parameters import duration
+from orchestrator.client import admin
+from orchestrator.display.text import counted
 from orchestrator.facade import Orchestrator
 from orchestrator.maintenance.repair import LISTED_RUNS, RepairReport
-from orchestrator_stores.db.migrate import ddl
 
 
 @click.command()
@@ -59,8 +60,9 @@ def _print_findings(report: RepairReport, every_run: bool) -> None:
 def prune(flows: Orchestrator, older_than: timedelta, dry_run: bool, yes: bool, as_json: bool) -> None:
     """Delete runs that ended at least this long ago, with their history. Live runs and their children stay."""
     which = f"that ended before {cell(flows.engine.database.now() - older_than)}"
-    if not (dry_run or yes) and attended() and (doomed := flows.prune(older_than, dry_run=True)):
-        confirm(f"Delete {counted(doomed, 'run')} {which}?")
+    old = flows.prune(older_than, dry_run=True) if attended() and not (dry_run or yes) else 0
+    if old:
+        confirm(f"Delete {counted(old, 'run')} {which}?")
     number = flows.prune(older_than, dry_run=dry_run)
     if as_json:
         print_json({"dry_run": dry_run, "runs": number})
@@ -79,11 +81,14 @@ def dump(flows: Orchestrator, limit: int) -> None:
 
 @click.command()
 @click.option("--sql", is_flag=True, help="Print the statements that create the tables, without connecting.")
-def migrate(sql: bool) -> None:
+@click.option("--from", "since", metavar="REVISION", help="With --sql, print the upgrade from this schema revision.")
+def migrate(sql: bool, since: str | None) -> None:
     """Create or upgrade the tables. Safe to repeat, and from several processes at once."""
+    if since is not None and not sql:
+        raise Failure("--from goes with --sql. Without both, the revision is read from the database.")
     flows = current_flows(create=not sql)
     if sql:
-        click.echo(ddl(flows.engine.database.url), nl=False)
+        click.echo(admin.ddl(flows.engine, since), nl=False)
         return
     flows.migrate()
     remark(f"The database at {flows.engine.database} is up to date.")

@@ -10,8 +10,8 @@ from typing import Any
 import click
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from orchestrator.cli import exact_json
 from orchestrator.cli.failures import Failure
+from orchestrator.client import exact_json
 
 _PAIR = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)
 _FORMS = """Write name=value, JSON such as '{"ok": true}', @FILE, or - for standard input."""

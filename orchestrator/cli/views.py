@@ -7,12 +7,13 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 
 from orchestrator.cli.failures import Exit, Failure
-from orchestrator.cli.output import ago, cell, print_fields, print_json, print_section, print_table, status, to_json
+from orchestrator.cli.output import cell, print_fields, print_json, print_section, print_table, status, to_json
+from orchestrator.display.narration import place_of
+from orchestrator.display.text import ago
 from orchestrator.errors import RunCancelled, RunFailed, RunPaused
 from orchestrator.facade import Orchestrator
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator_stores.enums import Status
-from orchestrator_stores.records import Entry
 
 _MOST_LINES = 60
 _LONGEST_LINE = 2000
@@ -73,11 +74,6 @@ def _abridged(text: str) -> str:
     lines = text.splitlines()
     shown = [each[:_LONGEST_LINE] for each in lines[:_MOST_LINES]]
     return "\n".join(shown if shown == lines else [*shown, "(Cut short. --json has all of it.)"])
-
-
-def place_of(entry: HistoryEntry | Entry) -> str:
-    told_by_outcome = entry.hook in (None, "open", "deadline") or (entry.hook, entry.outcome) == ("skip_if", "skipped")
-    return entry.step if told_by_outcome else f"{entry.step}.{entry.hook}"
 
 
 def print_history(entries: Sequence[HistoryEntry]) -> None:

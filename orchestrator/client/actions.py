@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 from typing import Any
 
 from orchestrator import redaction, validation
@@ -19,6 +18,7 @@ from orchestrator.errors import InvalidInput, InvalidTransition, nearest
 from orchestrator.machine.decide import decide
 from orchestrator.machine.inbox import action_message
 from orchestrator.machine.inputs import Cancel, Pause, Resume, Skip
+from orchestrator.machine.operators import refusal
 from orchestrator.runtime import delivery
 from orchestrator.runtime.current import outside_steps, step_of
 from orchestrator.runtime.engine import Engine
@@ -29,7 +29,7 @@ from orchestrator_stores.enums import LIVE, Status
 from orchestrator_stores.errors import DatabaseUnavailable, OrchestratorError
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import RunRow, Transition
-from orchestrator_stores.runs import checkpoints, interventions, pruning, queries
+from orchestrator_stores.runs import checkpoints, interventions, queries
 
 # Which runs a bulk action takes when the filter names no status.
 _STATUSES = {
@@ -75,10 +75,6 @@ class BulkInterrupted(DatabaseUnavailable):
         self.report = report or BulkReport([])
 
 
-def text(reason: object) -> str | None:
-    return validation.storable(str(reason)) if reason else None
-
-
 def action_named(
     name: str, *, by: object = None, reason: object = None, force: bool = False, to_step: str | None = None
 ) -> Action:
@@ -87,12 +83,13 @@ def action_named(
     for option, value in {"reason": reason, "force": force, "to_step": to_step}.items():
         if value and name not in _OPTIONS[option]:
             raise InvalidInput(f"{option} goes with {' or '.join(_OPTIONS[option])}, not with {name}.")
+    actor, why = validation.actor(by), validation.storable(str(reason)) if reason else None
     actions: dict[str, Action] = {
-        "pause": Pause(validation.actor(by), text(reason)),
-        "resume": Resume(validation.actor(by), to_step),
-        "skip": Skip(validation.actor(by)),
-        "cancel": Cancel(validation.actor(by), text(reason), force),
-        "restart": Restart(validation.actor(by), to_step),
+        "pause": Pause(actor, why),
+        "resume": Resume(actor, to_step),
+        "skip": Skip(actor),
+        "cancel": Cancel(actor, why, force),
+        "restart": Restart(actor, to_step),
     }
     return actions[name]
 
@@ -103,19 +100,13 @@ def action_named(
 def available(engine: Engine, run: RunRow) -> list[str]:
     """The names of the actions that the state machine would accept for this run, be it only by force or at a step."""
     if run.status.ended:
-        return ["restart"]
-    now, definition = engine.database.estimate(), engine.registry.find_exact(run)
+        return [] if starting.restart_refusal(engine, run) else ["restart"]
+    definition = engine.registry.find_exact(run)
+    spec = definition.find(run.step) if definition else None
     trials: dict[str, Pause | Resume | Skip] = {"resume": Resume(), "pause": Pause(), "skip": Skip()}
     if run.control.request:  # a second request to pause would change nothing
         del trials["pause"]
-    accepted = []
-    for name, action in trials.items():
-        try:
-            decide(run, action, now, engine.rules, definition)
-        except InvalidTransition:
-            continue
-        accepted.append(name)
-    return [*accepted, "cancel"]
+    return [*(name for name, action in trials.items() if not refusal(run, action, spec)), "cancel"]
 
 
 def usual_statuses(action: str, step: str | None = None) -> tuple[Status, ...]:
@@ -131,24 +122,19 @@ def select(engine: Engine, action: str, given: Filters, session: Any = None) -> 
     if not which.where():
         raise InvalidInput(f"Name the runs to {action} with a filter, such as flow, step, error or status.")
     which = replace(which, statuses=which.statuses or usual_statuses(action, which.step))
-    pages = _pages(engine, which, session)
-    newest_first = [target for page in pages for target in select_among(engine, action, page, which, session)]
-    return newest_first[::-1]
-
-
-def _pages(engine: Engine, which: queries.Filter, session: Any) -> Iterator[list[RunRow]]:
+    newest_first: list[RunTarget] = []
     after = None
     while True:
         with viewing(engine, session) as view:
             page = queries.page(view.connection, which, _PAGE, after, state=False)
-        yield page
+        newest_first += select_among(engine, action, page, which, session)
         if len(page) < _PAGE:
-            return
+            return newest_first[::-1]
         after = page[-1].id
 
 
 def select_among(
-    engine: Engine, action: str, runs: Sequence[RunRow], which: queries.Filter | None = None, session: Any = None
+    engine: Engine, action: str, runs: Sequence[RunRow], which: queries.RunFilter | None = None, session: Any = None
 ) -> list[RunTarget]:
     """The targets of a bulk action on these runs. `which` is the filter that found them, if one did.
 
@@ -173,6 +159,13 @@ def perform(engine: Engine, action: Action, target: RunTarget, session: Any = No
     """Act on a run if it is still as the target says. Returns the run afterwards, or the new run of a restart."""
     run = _apply(engine, action, target, session)
     return snapshot(run) if isinstance(action, Restart) else reading.get(engine, run.id, session)
+
+
+def check(engine: Engine, target: RunTarget) -> None:
+    """Raise `InvalidTransition` if the run is no longer as the target says. It locks nothing."""
+    run = reading.load(engine, target.run_id, state=False)
+    with engine.database.connect() as connection:
+        target.check(connection, run)
 
 
 def _apply(engine: Engine, action: Action, target: RunTarget, session: Any) -> RunRow:
@@ -259,36 +252,3 @@ def perform_many(
         if progress:
             progress(number + 1, len(targets))
     return report
-
-
-def bulk(
-    engine: Engine,
-    action: str,
-    given: Filters,
-    *,
-    dry_run: bool,
-    rate: float | None,
-    progress: Callable[[int, int], Any] | None,
-    session: Any = None,
-    **options: Any,
-) -> BulkReport:
-    """Choose runs by a filter and act on them at once. `options` are those of `action_named`."""
-    chosen = action_named(action, **options)
-    if rate is not None and not (isinstance(rate, int | float) and rate > 0):
-        raise InvalidInput(f"rate is in runs a second and must be above 0, not {rate!r}.")
-    targets = select(engine, action, given, session)
-    if dry_run:
-        return BulkReport([target.run_id for target in targets])
-    return perform_many(engine, chosen, targets, rate, progress, session)
-
-
-actor = validation.actor
-
-
-def prune(engine: Engine, age: float, dry_run: bool) -> int:
-    database = engine.database
-    before = database.now() - timedelta(seconds=age)
-    if dry_run:
-        return pruning.count(database, before)
-    pruning.prune_events(database, before, timedelta(seconds=engine.settings.keep_events))
-    return pruning.prune(database, before)

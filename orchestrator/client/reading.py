@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from uuid import UUID
 
 from orchestrator import validation
-from orchestrator.client.views import current_entry, history_entry, snapshot
+from orchestrator.client.views import history_entry, snapshot, with_current_entry
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import InvalidInput, RunCancelled, RunFailed, RunNotFound, RunPaused, nearest
 from orchestrator.machine.decide import decide
@@ -84,7 +84,7 @@ def snapshots(engine: Engine, runs: Sequence[RunRow]) -> list[Run]:
     return [snapshot(run, known[run.flow].redacted if run.flow in known else ()) for run in runs]
 
 
-def to_filter(engine: Engine, given: Filters) -> queries.Filter:
+def to_filter(engine: Engine, given: Filters) -> queries.RunFilter:
     for name in given:
         if name not in Filters.__annotations__:
             raise InvalidInput(f"Runs cannot be filtered by {name!r}.{nearest(name, Filters.__annotations__)}")
@@ -98,19 +98,20 @@ def to_filter(engine: Engine, given: Filters) -> queries.Filter:
     if since is not None and not isinstance(since, datetime):
         since = engine.database.now() - timedelta(seconds=seconds(since, "since"))
     hero = None if given.get("hero") is None else engine.integration.identify(given["hero"])
-    texts = {
+    texts: dict[str, Any] = {
         "flow": engine.registry.of_class(flow).name if isinstance(flow, type) else flow,
         "step": given.get("step"),
         "error_type": error.__name__ if isinstance(error, type) else error,
         "run_key": given.get("key"),
     }
-    return queries.Filter(
-        **{name: None if text is None else validation.key(text, name) for name, text in texts.items()},
+    texts = {name: validation.key(text, name) for name, text in texts.items() if text is not None}
+    return queries.RunFilter(
+        **texts,
         hero_type=hero.type if hero else None,
         hero_id=hero.id if hero else None,
         parent_id=None if given.get("parent") is None else run_id_of(given["parent"]),
         statuses=statuses,
-        since=since,
+        changed_since=since,
         tenant=engine.integration.schema_map(None, given.get("hero")),
     )
 
@@ -143,10 +144,7 @@ def history(
             raise not_found(run_id)
         entries = queries.entries(view.connection, run_id, limit, after)
     found = [history_entry(entry) for entry in entries]
-    current = current_entry(run)
-    # The attempt may have ended between the two reads.
-    over = any(entry.kind == "attempt" and (entry.ended_at or run.updated_at) > run.updated_at for entry in entries)
-    return [*found, current] if current and not over and len(found) != limit else found
+    return found if len(found) == limit else with_current_entry(run, found)
 
 
 def result(engine: Engine, run_id: Any, timeout: Duration | None) -> Any:

@@ -64,12 +64,6 @@ def signal(
         run_id, visit, answers = child, None, None
 
 
-def answers(engine: Engine, run_id: Any) -> int:
-    """How many signals the run has been sent."""
-    with engine.database.connect() as connection:
-        return inbox.count_signals(connection, run_id_of(run_id))
-
-
 def _relayed_to(engine: Engine, run_id: str, name: str, visit: int | None) -> str | None:
     """The child that takes this signal in the run's place, as a pipeline's branch does."""
     with engine.database.connect() as connection:

@@ -43,7 +43,7 @@ class Placement:
     priority: int | None = None
 
 
-def seed_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = None) -> NewRun:
+def new_run_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = None) -> NewRun:
     if isinstance(flow, NewRun):
         return flow
     if isinstance(flow, Flow):
@@ -56,26 +56,26 @@ def seed_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = None) 
         raise InvalidInput(f"A flow is started from an instance, as in Checkout(order_id=1), or by name; not {given}.")
     codec = engine.registry.named(flow).codec
     assert isinstance(codec, FlowCodec)
-    return seed_for(engine, codec.make(state or {}))
+    return new_run_for(engine, codec.make(state or {}))
 
 
-def _placed(engine: Engine, seed: NewRun, where: Placement) -> tuple[NewRun, str | None]:
-    """The seed with its routing, and the context as JSON. A run started from a step inherits that step's context."""
+def _placed(engine: Engine, new: NewRun, where: Placement) -> tuple[NewRun, str | None]:
+    """The new run with its routing, and the context as JSON. A run started from a step inherits that step's context."""
     if where.priority is not None and whole(where.priority, 0, "priority", InvalidInput) > 255:
         raise InvalidInput(f"priority must be from 0 to 255, not {where.priority}.")
-    queue = seed.queue if where.queue is None else validation.name(where.queue, "queue")
-    seed = replace(seed, queue=queue, priority=where.priority, delay=where.delay)
+    queue = new.queue if where.queue is None else validation.name(where.queue, "queue")
+    new = replace(new, queue=queue, priority=where.priority, delay=where.delay)
     if where.context is None:
         step = step_of(engine)
-        return seed, step.run.context if step else None
+        return new, step.run.context if step else None
     if not isinstance(where.context, Mapping):
         raise InvalidInput(f"context must be a dict, not {type(where.context).__name__}.")
-    return seed, engine.bounds.encode(dict(where.context), "The context")
+    return new, engine.bounds.encode(dict(where.context), "The context")
 
 
 def start(
     engine: Engine,
-    seed: NewRun,
+    new: NewRun,
     where: Placement,
     hero: Any,
     key: Any,
@@ -84,7 +84,7 @@ def start(
     dedupe: Any = None,
 ) -> RunRow:
     one_of(on_duplicate, POLICIES, "on_duplicate", InvalidInput)
-    seed, context = _placed(engine, seed, where)
+    new, context = _placed(engine, new, where)
     fields: dict[str, Any] = {"context": context, "run_key": None if key is None else validation.key(key, "key")}
     exclusive = (hero is not None or key is not None) and on_duplicate != "allow"
     if hero is not None:
@@ -95,14 +95,12 @@ def start(
     dedupe = None if dedupe is None else validation.key(dedupe, "dedupe")
     with writing(engine, session, hero, one_statement=policy != "replace" and dedupe is None) as unit:
         if dedupe is None:
-            return _insert(engine, unit, seed, fields, policy)
-        token = digest(seed.definition.name, dedupe, *schema_maps.scope(fields["schema_map"]))
-        return _insert_once(engine, unit, seed, fields, policy, token)
+            return _insert(engine, unit, new, fields, policy)
+        token = digest(new.definition.name, dedupe, *schema_maps.scope(fields["schema_map"]))
+        return _insert_once(engine, unit, new, fields, policy, token)
 
 
-def _insert_once(
-    engine: Engine, unit: Writing, seed: NewRun, fields: dict[str, Any], policy: str, token: str
-) -> RunRow:
+def _insert_once(engine: Engine, unit: Writing, new: NewRun, fields: dict[str, Any], policy: str, token: str) -> RunRow:
     """Start a run, unless an earlier start with this token gave one that is still stored."""
     run_id = validation.new_run_id()
     while True:
@@ -116,37 +114,37 @@ def _insert_once(
             return first
         if taken_by and starts.repoint(unit.connection, token, taken_by, run_id):
             break
-    run = _insert_for_token(engine, unit, seed, {**fields, "id": run_id}, policy, token)
+    run = _insert_for_token(engine, unit, new, {**fields, "id": run_id}, policy, token)
     if run.id != run_id:  # "ignore" found a live run, and a repeat must give that one too
         starts.repoint(unit.connection, token, run_id, run.id)
     return run
 
 
 def _insert_for_token(
-    engine: Engine, unit: Writing, seed: NewRun, fields: dict[str, Any], policy: str, token: str
+    engine: Engine, unit: Writing, new: NewRun, fields: dict[str, Any], policy: str, token: str
 ) -> RunRow:
     """A refusal frees the token, since the caller may go on with its transaction."""
     try:
-        return _insert(engine, unit, seed, fields, policy)
+        return _insert(engine, unit, new, fields, policy)
     except (DuplicateRun, InvalidInput):
         starts.remove(unit.connection, token, fields["id"])
         raise
 
 
-def _insert(engine: Engine, unit: Writing, seed: NewRun, fields: dict[str, Any], policy: str) -> RunRow:
+def _insert(engine: Engine, unit: Writing, new: NewRun, fields: dict[str, Any], policy: str) -> RunRow:
     now = engine.database.now()
     if policy == "allow":
-        run = _new_run(engine, seed, now, **fields)
+        run = _new_run(engine, new, now, **fields)
         checkpoints.insert(unit.connection, [run])
         _announce_later(engine, unit, [run])
         return run
-    parts = (seed.definition.name, fields.get("hero_type"), fields.get("hero_id"), fields["run_key"])
+    parts = (new.definition.name, fields.get("hero_type"), fields.get("hero_id"), fields["run_key"])
     identity = schema_maps.unique_key(*parts, fields.get("schema_map"))
     find_rivals = partial(schema_maps.runs_with_key, key=identity, key_without_map=schema_maps.unique_key(*parts, None))
     # The index decides. Looking first finds a waiting replacement, and spares MySQL's lock on a duplicate.
     rivals = unit.committed(find_rivals)
     while not rivals:
-        run = _new_run(engine, seed, now, unique_key=identity, exclusive=True, **fields)
+        run = _new_run(engine, new, now, unique_key=identity, exclusive=True, **fields)
         if checkpoints.insert_unique(unit.connection, run):
             _announce_later(engine, unit, [run])
             return run
@@ -162,11 +160,11 @@ def _insert(engine: Engine, unit: Writing, seed: NewRun, fields: dict[str, Any],
     if policy == "reject":
         what = f"{fields['hero_type']} {fields['hero_id']}" if fields.get("hero_type") else f"key {fields['run_key']!r}"
         raise DuplicateRun(
-            f'{seed.definition.name} already has a live run for {what}: {rivals[-1].id}. Pass on_duplicate="ignore", '
+            f'{new.definition.name} already has a live run for {what}: {rivals[-1].id}. Pass on_duplicate="ignore", '
             '"replace" or "allow" if that is expected.',
             snapshot(rivals[-1]),
         )
-    run = _new_run(engine, seed, now, wanted_key=identity, exclusive=True, **fields)
+    run = _new_run(engine, new, now, wanted_key=identity, exclusive=True, **fields)
     checkpoints.insert(unit.connection, [run])
     inbox.post(unit.connection, [replacement(rival.id, run.id) for rival in rivals], now)
     _announce_later(engine, unit, [run])
@@ -182,8 +180,8 @@ def _ended_by_caller(engine: Engine, unit: Writing, runs: Sequence[RunRow]) -> b
     return all(run is not None and run.status.ended for run in afterwards)
 
 
-def _new_run(engine: Engine, seed: NewRun, now: datetime, **fields: Any) -> RunRow:
-    run = new_run(engine, seed, now, **fields)
+def _new_run(engine: Engine, new: NewRun, now: datetime, **fields: Any) -> RunRow:
+    run = new_run(engine, new, now, **fields)
     _keep_hidden(engine, [run])
     return run
 
@@ -211,15 +209,23 @@ def _announce_later(engine: Engine, unit: Writing, runs: Sequence[RunRow]) -> No
 def start_many(engine: Engine, flows: Iterable[Any], where: Placement, session: Any) -> list[RunRow]:
     if isinstance(flows, Flow | str):
         raise InvalidInput("start_many takes a list of flow instances. For one, use start.")
-    placed = [_placed(engine, seed_for(engine, flow), where) for flow in flows]
+    placed = [_placed(engine, new_run_for(engine, flow), where) for flow in flows]
     schema_map = schema_map_of(engine, session)
     with writing(engine, session) as unit:
         now = engine.database.now()
-        runs = [new_run(engine, seed, now, context=context, schema_map=schema_map) for seed, context in placed]
+        runs = [new_run(engine, new, now, context=context, schema_map=schema_map) for new, context in placed]
         _keep_hidden(engine, runs)
         checkpoints.insert(unit.connection, runs)
         _announce_later(engine, unit, runs)
     return runs
+
+
+def restart_refusal(engine: Engine, run: RunRow) -> str | None:
+    """Why the run cannot be restarted at any step, if it cannot."""
+    if not run.status.ended:
+        return f"Cannot restart run {run.id}: it is {run.status}. Resume it, or cancel it first."
+    definition = engine.registry.find(run)
+    return definition.why_not_start() if definition and definition.why_not_start else None
 
 
 def restart(
@@ -240,13 +246,11 @@ def restart(
             raise InvalidTransition(
                 f"Run {old.id} may move on until this transaction ends. Restart it after the commit."
             )
-    if not old.status.ended:
-        raise InvalidTransition(f"Cannot restart run {old.id}: it is {old.status}. Resume it, or cancel it first.")
+    if reason := restart_refusal(engine, old):
+        raise InvalidTransition(reason)
     if old.cleanup.compensated and step is None:
         raise InvalidTransition(f"Run {old.id} was compensated, so its steps are undone. Name the step to restart at.")
     definition = engine.registry.find(old) or engine.registry.named(old.flow)
-    if definition.why_not_start and (reason := definition.why_not_start()):
-        raise InvalidTransition(reason)
     spec = definition.find(step or old.step)
     if spec is None or spec.name == definition.finalizer:
         name = step or old.step

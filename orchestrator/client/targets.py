@@ -27,7 +27,7 @@ class RunTarget:
     fence: int | None = None
     status: Status | None = None
     last_entry: int | None = None
-    filter: queries.Filter | None = None
+    filter: queries.RunFilter | None = None
 
     def check(self, connection: sa.Connection, run: RunRow) -> None:
         """Raise `InvalidTransition` if the run is no longer as it was seen. Call it while the run is locked."""
@@ -39,11 +39,10 @@ class RunTarget:
             return f"has moved on to {run.step}"
         if self.filter and not _matches(run, self.filter):
             return f"no longer matches the filter: it is {run.status} at {run.step}"
-        if self.last_entry is not None:
-            actions = interventions.since(connection, run.id, self.last_entry)
-            if actions:
-                outcome, actor = actions[-1]
-                return f"has been {_OUTCOME_WORDS.get(outcome, outcome)} by {actor or 'someone'} in the meantime"
+        done = self.last_entry is not None and interventions.latest_since(connection, run.id, self.last_entry)
+        if done:
+            word = _OUTCOME_WORDS.get(done.outcome, done.outcome)
+            return f"has been {word} by {done.actor or 'someone'} in the meantime"
         if self.status not in (None, run.status):
             return f"is no longer {self.status}: it is {run.status}"
         if self.phase not in (None, run.phase):
@@ -53,14 +52,14 @@ class RunTarget:
         return None
 
 
-def _matches(run: RunRow, which: queries.Filter) -> bool:
+def _matches(run: RunRow, which: queries.RunFilter) -> bool:
     """Whether the run matches those parts of the filter that can change."""
     if which.statuses and run.status not in which.statuses:
         return False
     return which.step in (None, run.step) and which.error_type in (None, run.error_type)
 
 
-def target_for(action: str, run: RunRow, last_entry: int, which: queries.Filter | None = None) -> RunTarget:
+def target_for(action: str, run: RunRow, last_entry: int, which: queries.RunFilter | None = None) -> RunTarget:
     """The target of an action on a run as it is now. `which` is the filter that chose the run, if one did."""
     target = RunTarget(run.id, last_entry=last_entry, filter=which)
     # A pause has to catch a run that is moving. So does the cancel of whatever matches a filter.

@@ -50,13 +50,7 @@ def snapshot(run: RunRow, redacted: Collection[str] = ()) -> Run:
         "context": _mapping(run.context),
         "waiting_for": list(run.wait.awaits),
         "progress": None if run.progress_done is None else Progress(run.progress_done, run.progress_total),
-        "children": group
-        and Children(
-            total=group.total,
-            ended=group.ended,
-            failed=group.failed,
-            paused=group.stuck,
-        ),
+        "children": group and Children(total=group.total, ended=group.ended, failed=group.failed, paused=group.stuck),
         "hero": (run.hero_type, run.hero_id) if run.hero_type else None,
         "key": run.run_key,
         "redacted": sorted({*redacted, *hidden_values.marked_in(run)}),
@@ -73,12 +67,15 @@ def history_entry(entry: Entry) -> HistoryEntry:
     return HistoryEntry(**{name: derived[name] if name in derived else getattr(entry, name) for name in names})
 
 
-def current_entry(run: RunRow) -> HistoryEntry | None:
-    if run.status not in (Status.READY, Status.RUNNING):
-        return None
+def with_current_entry(run: RunRow, entries: list[HistoryEntry]) -> list[HistoryEntry]:
+    """The entries, which were read after the run, and then the attempt that is scheduled or running."""
+    # The attempt may have ended between the two reads.
+    over = any(entry.kind == "attempt" and (entry.ended_at or run.updated_at) > run.updated_at for entry in entries)
+    if over or run.status not in (Status.READY, Status.RUNNING):
+        return entries
     entry = Entry(run.id, "attempt", run.step, run.visit, "scheduled", None, pending_hook(run))
     entry.tick, entry.attempt, entry.started_at = run.tick, run.attempt, run.due_at
     if run.status is Status.RUNNING:
         entry.outcome, entry.started_at = "running", run.claimed_at
         entry.worker, entry.task_id = run.worker, run.task_id
-    return history_entry(entry)
+    return [*entries, history_entry(entry)]

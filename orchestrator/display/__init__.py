@@ -1,1 +1,1 @@
-"""Output that the command line and the console share."""
+"""Works out what people are shown, for the command line and the console to format."""

@@ -7,32 +7,19 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from orchestrator.authoring.definition import Definition, StepSpec, Timing
-from orchestrator.client import reading
-from orchestrator.errors import RunNotFound
+from orchestrator.client import browsing
 from orchestrator.maintenance.scheduling import all_schedules
 from orchestrator.runtime import stalls
 from orchestrator.runtime.engine import Engine
-from orchestrator.snapshots import Run
 from orchestrator_stores import schedules
 from orchestrator_stores.enums import LIVE
 from orchestrator_stores.runs import queries
 
-_RUN_FIELDS = {
-    "id",
-    "flow",
-    "status",
-    "step",
-    "attempt",
-    "reason",
-    "error_type",
-    "queue",
-    "due_at",
-    "parent_id",
-}
+_RUN_FIELDS = {"id", "flow", "status", "step", "attempt", "reason", "error_type", "queue", "due_at", "parent_id"}
 
 
 def dump(engine: Engine, limit: int) -> dict[str, Any]:
-    live = queries.Filter(statuses=LIVE)
+    live = queries.RunFilter(statuses=LIVE)
     with engine.database.connect() as connection:
         counts = queries.count(connection, live, ["flow", "status", "step"])
         rows = queries.page(connection, live, limit, state=False)
@@ -41,39 +28,19 @@ def dump(engine: Engine, limit: int) -> dict[str, Any]:
         "flows": [describe(definition) for definition in engine.registry.flows.values()],
         "schedules": describe_schedules(engine),
         "workers": [
-            {
-                "name": worker.name,
-                "seen_at": worker.seen_at,
-                "queues": worker.report.queues,
-                "steps": len(worker.report.runs),
-            }
-            for worker in stalls.live_workers(engine)
+            {"name": each.name, "seen_at": each.seen_at, "queues": each.report.queues, "steps": len(each.report.runs)}
+            for each in stalls.live_workers(engine)
         ],
         "counts": counts,
-        "runs": [_shown(engine, run).model_dump(include=_RUN_FIELDS) for run in reading.snapshots(engine, rows)],
+        "runs": [run.model_dump(include=_RUN_FIELDS) for run in browsing.masked(engine, rows)],
     }
     plain: dict[str, Any] = to_jsonable_python(picture)
     return plain
 
 
-def _shown(engine: Engine, run: Run) -> Run:
-    """Only the state can tell whether a reason quotes a redacted value."""
-    if not (run.redacted and run.reason):
-        return run.masked()
-    try:
-        return reading.snapshots(engine, [reading.load(engine, run.id)])[0].masked()
-    except RunNotFound:
-        return run.model_copy(update={"reason": None})
-
-
 def describe(definition: Definition) -> dict[str, Any]:
     steps = [_step(spec) for spec in definition.steps.values()]
-    return {
-        "name": definition.name,
-        "version": definition.version,
-        "express": definition.express,
-        "steps": steps,
-    }
+    return {"name": definition.name, "version": definition.version, "express": definition.express, "steps": steps}
 
 
 def _step(spec: StepSpec) -> dict[str, Any]:

@@ -79,13 +79,9 @@ def title_of(definition: Definition | None, step: str) -> str:
 
 def _ways_out(definition: Definition, spec: StepSpec) -> Iterable[tuple[str, str]]:
     exits = exits_of(definition, spec)
-    end = (
-        definition.finalizer
-        if definition.finalizer not in (None, spec.name) and not _closing(definition, spec)
-        else END
-    )
+    end = END if _closing(definition, spec) else definition.finalizer or END
     if exits.goes_on or spec.skip_if or spec.retry.then == "skip":
-        yield spec.next or end or END, "next"
+        yield spec.next or end, "next"
     if spec.on_deadline:
         yield spec.on_deadline, "deadline"
     for name in exits.jumps:
@@ -94,7 +90,7 @@ def _ways_out(definition: Definition, spec: StepSpec) -> Iterable[tuple[str, str
     if exits.repeats:
         yield spec.name, "repeat"
     if exits.endings:
-        yield end or END, ", ".join(exits.endings)
+        yield end, ", ".join(exits.endings)
 
 
 def _closing(definition: Definition, spec: StepSpec) -> bool:
@@ -124,7 +120,9 @@ def mermaid(graph: Graph) -> str:
     lines = ["flowchart TD"]
     for name, node in graph.nodes.items():
         text = "<br/>".join(map(_escaped, (node.title, *node.notes)))
-        opening, closing = ("([", "])") if name in (START, END) else ("{{", "}}") if node.waits else ("[", "]")
+        opening, closing = ("{{", "}}") if node.waits else ("[", "]")
+        if name in (START, END):
+            opening, closing = "([", "])"
         lines.append(f'    {ids[name]}{opening}"{text}"{closing}')
     for (source, target), why in graph.edges.items():
         arrow = "-->" if why == "next" else f'-. "{_escaped(why)}" .->'

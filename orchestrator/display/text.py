@@ -1,16 +1,19 @@
-"""Makes any text safe to print: a terminal obeys none of it, and it holds no URL's password."""
+"""Words counts and times, and makes any text safe to print: a terminal obeys none of it, and no password shows."""
 
 from __future__ import annotations
 
 import logging
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 
 import click
 
 # Control characters but tab and newline, line separators, overrides of direction, and lone surrogates.
 _OBEYED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNITS = ((86400, "d"), (3600, "h"), (60, "m"))
 _PASSWORD = re.compile(
     # Digits before a path or a query are a port, and an "@" further on belongs to those.
     r"""(://[^\s:/"\[]*:)(?!\d+[/?#])[^\s"]{1,2000}(?=@)|([?&;](?:password|passwd|pwd)=)[^\s&;"'\\]+""",
@@ -52,6 +55,18 @@ def safe_logging() -> Iterator[None]:
         yield
     finally:
         logging.lastResort = before
+
+
+def counted(value: int, noun: str, plural: str | None = None) -> str:
+    if value == 1:
+        return f"1 {noun}"
+    return f"{value:,} {plural or noun + 's'}"
+
+
+def ago(moment: datetime, now: datetime) -> str:
+    seconds = (now - moment).total_seconds()
+    size, unit = next(((size, unit) for size, unit in _UNITS if abs(seconds) >= 2 * size), (1, "s"))
+    return f"in {math.ceil(round(-seconds / size, 1))}{unit}" if seconds < -0.1 else f"{int(seconds / size)}{unit} ago"
 
 
 def span(seconds: float) -> str:

@@ -117,7 +117,7 @@ def take_over(engine: Engine, run: RunRow, lost: Lost) -> bool:
 
 def resume_parked(engine: Engine, queues: Collection[str] | None, by: str) -> None:
     """Resume the runs that paused for want of code that this worker has."""
-    parked = queries.Filter(statuses=[Status.PAUSED], error_type=position.UNKNOWN_CODE)
+    parked = queries.RunFilter(statuses=[Status.PAUSED], error_type=position.UNKNOWN_CODE)
     for run in due.paused(engine.database, BATCH, position.UNKNOWN_CODE):
         if (queues is None or run.queue in queues) and not missing_code(engine.registry.find(run), run):
             with contextlib.suppress(InvalidTransition):

@@ -18,7 +18,7 @@ from orchestrator.authoring.compiler import accepts
 from orchestrator.authoring.definition import NewRun
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.timetables import Cron, Once, Schedule, Timetable
-from orchestrator.client.starting import seed_for
+from orchestrator.client.starting import new_run_for
 from orchestrator.errors import DefinitionError
 from orchestrator.runtime import publishing
 from orchestrator.runtime.engine import Engine, log
@@ -81,7 +81,7 @@ class _Call:
 
     def _run(self, engine: Engine, schedule: Schedule) -> None:
         try:
-            self.seed.set_result(seed_for(engine, schedule.make(self.due)))
+            self.seed.set_result(new_run_for(engine, schedule.make(self.due)))
         except (Exception, SystemExit) as error:
             self.seed.set_exception(error)
 

@@ -14,9 +14,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from orchestrator.errors import ConfigurationError
 from orchestrator.runtime.engine import Engine
 from orchestrator.web.sessions import Sessions
-from orchestrator_stores.errors import ConfigurationError
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 

@@ -11,13 +11,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from orchestrator.errors import OrchestratorError
 from orchestrator.web import console
 from orchestrator.web.access import SAFE_METHODS, Access, refuse_other_sites
 from orchestrator.web.console.refusals import is_browsing, login_page, refusal_page
 from orchestrator.web.console.rendering import path_of, root_of
 from orchestrator.web.problems import refusal
 from orchestrator.web.sessions import Sessions
-from orchestrator_stores.errors import OrchestratorError
 
 _LOGIN_BYTES = 16_384
 _HEADERS = {

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
+from orchestrator.client import admin
 from orchestrator.contrib import prometheus
+from orchestrator.errors import OrchestratorError
 from orchestrator.facade import Orchestrator
 from orchestrator.runtime.engine import log
-from orchestrator_stores import pipelines
-from orchestrator_stores.errors import OrchestratorError
 
 
 class Health(BaseModel):
@@ -23,8 +23,7 @@ def health(flows: Orchestrator) -> APIRouter:
     def healthz(response: Response) -> Health:
         """Whether the database answers. It needs no token, so the cause of a failure goes only to the log."""
         try:
-            with flows.engine.database.connect() as connection:
-                pipelines.read(connection, "-")
+            admin.check_health(flows.engine)
         except OrchestratorError as error:
             log.warning("The health check failed. %s", error)
             response.status_code = 503

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
+from orchestrator.authoring.definition import PIPELINE
 from orchestrator.errors import InvalidInput
 from orchestrator.facade import OnDuplicate, Orchestrator
 from orchestrator.maintenance.repair import LISTED_RUNS, RepairReport
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.web.access import Access
 from orchestrator_stores.enums import Status
-from orchestrator_stores.reports.jobs import PREFIX
 
 Count = Annotated[int, Query(ge=1, le=1000)]
 Visit = Annotated[int, Field(ge=1, lt=2**31)]
@@ -109,8 +109,8 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
     def start_run(body: Start) -> Run:
         """Start a run, without waiting for it."""
         options = {name: value for name, value in body if name not in ("flow", "state")}
-        if body.flow.startswith(PREFIX):
-            return flows.pipelines.start(body.flow.removeprefix(PREFIX), body.state, **options).masked()
+        if body.flow.startswith(PIPELINE):
+            return flows.pipelines.start(body.flow.removeprefix(PIPELINE), body.state, **options).masked()
         return flows.start(body.flow, state=body.state, **options).masked()
 
     @router.get("/runs")

@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 from starlette.requests import Request
 from starlette.responses import Response
 
+from orchestrator.client import admin
 from orchestrator.runtime.engine import Engine
-from orchestrator_stores import signouts
 
 COOKIE = "orchestrator_session"
 SESSION_SECONDS = 12 * 3600
@@ -44,12 +44,11 @@ class Sessions:
 
     def is_open(self, request: Request) -> bool:
         cookie = self._valid_cookie(request)
-        return cookie is not None and not signouts.contains(self._engine.database, cookie["id"])
+        return cookie is not None and not admin.has_session_ended(self._engine, cookie["id"])
 
     def end(self, request: Request) -> None:
         if cookie := self._valid_cookie(request):
-            expires_at = datetime.fromtimestamp(int(cookie["until"]), UTC)
-            signouts.add(self._engine.database, cookie["id"], expires_at, datetime.now(UTC))
+            admin.end_session(self._engine, cookie["id"], datetime.fromtimestamp(int(cookie["until"]), UTC))
 
     def forget(self, request: Request, response: Response) -> None:
         """Have the browser delete its cookie."""

@@ -8,11 +8,11 @@ from urllib.parse import parse_qsl
 from uuid import uuid4
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import BeforeValidator, model_validator
 
 from orchestrator.errors import InvalidInput
 from orchestrator.facade import Orchestrator
+from orchestrator.pipelines.jobs import Camel
 from orchestrator.pipelines.language.inputs import WrittenNumber
 from orchestrator.pipelines.saved import SavedPipeline
 from orchestrator.pipelines.values import exact_number, unique_members
@@ -27,10 +27,6 @@ _RUN_REQUEST = {
     "parameters": [{"name": "workflowId", "in": "query", "schema": {"type": "string"}}],
     "requestBody": {"content": {kind: {"schema": _RUN_SCHEMA} for kind in (_FORM, _JSON)}},
 }
-
-
-class Camel(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, use_attribute_docstrings=True)
 
 
 class ConfigRequest(Camel, extra="forbid"):

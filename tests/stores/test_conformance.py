@@ -157,8 +157,8 @@ def test_a_lease_is_renewed_in_place(database):
 def test_filters_compare_text_exactly(database, key):
     stored(database, run_key="order-1")
     with database.connect() as connection:
-        assert queries.page(connection, queries.Filter(run_key=key), 10) == []
-        assert len(queries.page(connection, queries.Filter(run_key="order-1"), 10)) == 1
+        assert queries.page(connection, queries.RunFilter(run_key=key), 10) == []
+        assert len(queries.page(connection, queries.RunFilter(run_key="order-1"), 10)) == 1
 
 
 def test_plain_sql_reads_the_state(database):

@@ -73,7 +73,7 @@ def _subflow(compiled: Compiled, task: Subflow, job: Job, scope: Scope) -> NewRu
         raise TaskRefused(f"Subflows are nested past the limit of {MAX_DEPTH}. Does {shown(target)} call itself?")
     try:
         if target in catalog.handlers.flows:
-            return starting.seed_for(engine, target, inputs)
+            return starting.new_run_for(engine, target, inputs)
         return retry_during_outage(lambda: catalog.seed(target, inputs, depth=job.depth + 1))
     except (InvalidInput, InvalidTransition, UnknownFlow) as error:
         if target in engine.registry.flows and target not in catalog.handlers.flows and type(error) is UnknownFlow:

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from orchestrator import errors
-from orchestrator.authoring.definition import Definition
+from orchestrator.client import browsing
 from orchestrator.display.graph import title_of
 from orchestrator.facade import Orchestrator
 from orchestrator.snapshots import Run
@@ -39,13 +39,8 @@ class Call:
         """This page's address, with some of its query changed."""
         return rendering.url(self.request, rendering.path_of(self.request), **{**self.query, **changes})
 
-    def definition(self, flow: str, version: int) -> Definition | None:
-        registry = self.engine.registry
-        found = (source(flow, version) for source in registry.sources)
-        return registry.flows.get(flow) or next(filter(None, found), None)
-
     def step_title(self, run: Run) -> str:
-        return title_of(self.definition(run.flow, run.version), run.step)
+        return title_of(browsing.definition_of(self.engine, run), run.step)
 
     def page(self, template: str, status: int = 200, /, **values: Any) -> Response:
         flower = self.engine.settings.flower_url

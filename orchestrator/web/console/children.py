@@ -6,21 +6,17 @@ import json
 from typing import Any, NamedTuple
 
 from orchestrator.authoring.definition import Definition
-from orchestrator.client import reading
+from orchestrator.client import browsing
 from orchestrator.errors import InvalidInput
 from orchestrator.pipelines import naming
 from orchestrator.pipelines.language.model import Each
 from orchestrator.snapshots import Run
 from orchestrator.validation import one_of
-from orchestrator.web.console import listing
 from orchestrator.web.console.call import Call, whole_number
 from orchestrator.worker.children import TASK_FLOW
 from orchestrator_stores.enums import Status
-from orchestrator_stores.records import RunRow
-from orchestrator_stores.reports import browsing
 
 PAGE = 25
-_LARGEST_STATE = 65_536  # the page is read again every few seconds
 
 
 class ChildPage(NamedTuple):
@@ -34,40 +30,35 @@ class ChildPage(NamedTuple):
     items: dict[str, tuple[int | None, str]]
 
 
-def page_of(call: Call, run: RunRow, definition: Definition | None) -> ChildPage | None:
-    latest = (
-        run.related.child_group.visit if run.related.child_group and run.related.child_group.parent == run.id else None
-    )
+def page_of(call: Call, parent: browsing.RunDetail) -> ChildPage | None:
+    group = parent.row.related.child_group
+    latest = group.visit if group and group.parent == parent.run.id else None
     visit = whole_number(call.query, "spawn") or latest
     if visit is None:
         return None
     status, start = call.query.get("children") or None, whole_number(call.query, "child") or 0
     if status:
         one_of(status, list(map(str, Status)), "children", InvalidInput)
-    with call.engine.database.connect() as connection:
-        rows = browsing.children(connection, run.id, visit, status, min(start, 2**31 - 1), PAGE)
-        counts = browsing.child_counts(connection, run.id, visit)
-        small = browsing.read_small_runs(connection, [row.id for row in rows], _LARGEST_STATE)
-    given = {child.id: _given(child.masked(), definition) for child in reading.snapshots(call.engine, small)}
-    items = {row.id: (row.child_no, given.get(row.id, "")) for row in rows}
-    return ChildPage(visit, counts, status, start, listing.presentable(call.engine, rows), items)
+    counts, page = browsing.children(call.engine, parent.run.id, visit, status, start, PAGE)
+    items = {child.id: (number, _given(child, parent.definition) if child.state else "") for number, child in page}
+    return ChildPage(visit, counts, status, start, [child for _, child in page], items)
 
 
-def _given(child: Run, parent_plan: Definition | None) -> str:
+def _given(child: Run, parent: Definition | None) -> str:
     """A loop's item, a task's arguments, a job's inputs or a flow's fields."""
     state = child.state
     if child.flow == TASK_FLOW or ("arguments" in state and naming.is_branch(child.flow)):
         return f"{state.get('task')} {state.get('arguments')}"
     if naming.is_branch(child.flow):
-        inputs, name = state.get("inputs", {}), _item_name(child.flow, parent_plan)
+        inputs, name = state.get("inputs", {}), _item_name(child.flow, parent)
         return _compact(inputs[name]) if name in inputs else ""
     fields = state.get("inputs", {}) if naming.is_job(child.flow) else state
     return ", ".join(f"{name}={_compact(value)}" for name, value in fields.items() if value is not None)
 
 
-def _item_name(branch: str, parent_plan: Definition | None) -> str | None:
+def _item_name(branch: str, parent: Definition | None) -> str | None:
     """The variable that holds a branch's item, if the branch is one of a loop."""
-    for place in parent_plan.source.places.values() if parent_plan else ():
+    for place in parent.source.places.values() if parent else ():
         if isinstance(place.task, Each) and any(track.flow == branch for track in place.tracks):
             return place.task.item_var
     return None

@@ -12,8 +12,7 @@ from typing import Any, Literal
 from pydantic import PydanticUserError, ValidationError
 
 from orchestrator.authoring.options import Signal
-from orchestrator.cli import exact_json
-from orchestrator.cli.failures import Failure
+from orchestrator.client import exact_json
 from orchestrator.errors import InvalidInput
 
 Kind = Literal["text", "date", "number", "choice", "json", "password"]
@@ -76,7 +75,9 @@ def _field(name: str | None, given: dict[str, Any], root: dict[str, Any], requir
         kind = "date" if schema.get("format") == "date" else "text"
     default = given.get("default")
     example = _EXAMPLES.get(str(schema.get("format") or schema.get("type")), "")
-    shown = example if default is None else default if isinstance(default, str) else json.dumps(default)
+    shown = example if default is None else default
+    if not isinstance(shown, str):
+        shown = json.dumps(shown)
     label = given.get("title") or (name or "payload").replace("_", " ").capitalize()
     return Field(name, label, kind, required, len(options) < len(every), given.get("description", ""), shown, choices)
 
@@ -87,10 +88,7 @@ def payload_of(signal: Signal, form: Mapping[str, str]) -> Any:
     # Sending the signal reports what is wrong with it.
     with contextlib.suppress(ValidationError):
         validated = signal.adapter.validate_python(typed, by_name=True) if signal.adapter else None
-    try:
-        return exact_json.settle(typed, validated)
-    except Failure as error:
-        raise InvalidInput(error.message) from None
+    return exact_json.settle(typed, validated)
 
 
 def _typed(fields: Sequence[Field], form: Mapping[str, str]) -> Any:

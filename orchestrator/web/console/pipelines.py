@@ -5,22 +5,25 @@ from __future__ import annotations
 import difflib
 import json
 import secrets
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from hashlib import sha256
 from typing import Any, NamedTuple, cast
 
 from starlette.responses import Response
 
+from orchestrator.client import browsing
 from orchestrator.display import dump
+from orchestrator.display.text import counted
 from orchestrator.errors import InvalidInput, InvalidTransition, UnknownFlow
 from orchestrator.pipelines import PipelineChanged, naming
 from orchestrator.pipelines.errors import InvalidPipeline
 from orchestrator.pipelines.language.model import ENGINE_TASKS, CeleryTask, Input
 from orchestrator.pipelines.saved import SavedPipeline
 from orchestrator.validation import one_of
-from orchestrator.web.console import listing, overview
+from orchestrator.web.console import overview
 from orchestrator.web.console.call import Call, whole_number
 from orchestrator.web.console.forms import YES_NO, Field, Kind
-from orchestrator_stores.columns import digest
 
 TRIGGERS = {"manual": "Manual", "cron": "Cron", "every": "Fixed interval", "at": "Once"}
 _KINDS: dict[str | None, Kind] = {
@@ -65,7 +68,7 @@ class Conflict(NamedTuple):
 
 def list_page(call: Call) -> Response:
     saved = [_shown(call, each) for each in call.flows.pipelines.list()]
-    latest = {each.id: listing.latest(call.engine, naming.flow_name(each.id), 1) for each in saved}
+    latest = {each.id: browsing.latest(call.engine, naming.flow_name(each.id), 1) for each in saved}
     schedules = {schedule["name"]: schedule for schedule in dump.describe_schedules(call.engine)}
     return call.page("pipelines.html", pipelines=saved, latest=latest, schedules=schedules, flow_name=naming.flow_name)
 
@@ -100,7 +103,7 @@ def _editor(
             "versions": versions,
             "inputs": [_field(entry) for entry in catalog.inputs(saved.id)],
             "drawing": overview.outline(catalog.definition(saved.id, saved.version), {}),
-            "runs": listing.presentable(call.engine, listing.latest(call.engine, flow, 5)),
+            "runs": browsing.latest(call.engine, flow, 5),
             "next_time": catalog.next_time(saved.id),
             "undeletable": None if call.read_only else catalog.why_not_delete(saved.id),
         }
@@ -119,6 +122,18 @@ def _editor(
         nonce=secrets.token_hex(8),
         **values,
     )
+
+
+def old_versions(call: Call, runs: Iterable[tuple[str, int]]) -> Iterator[str]:
+    """What to say of restarting runs of these flows and versions: a job keeps its version of the pipeline."""
+    jobs = Counter((naming.id_in(flow), version) for flow, version in runs if naming.is_job(flow))
+    for (pipeline, version), size in sorted(jobs.items()):
+        if obstacle := call.flows.pipelines.why_not_start(pipeline):
+            yield f"{counted(size, 'job')} will be refused. {obstacle}"
+            continue
+        latest = call.flows.pipelines.get(pipeline).version
+        if version != latest:
+            yield f"{counted(size, 'job')} will run version {version} of {pipeline} again. The latest is {latest}."
 
 
 def _task_types(call: Call) -> list[str]:
@@ -245,7 +260,7 @@ def _start(call: Call, saved: SavedPipeline) -> Response:
         job = catalog.seed(saved.id, inputs)
         _require_version(form, job.definition.version)
         # A form that is sent again, because its reply was lost, leads to the job that it started.
-        dedupe = digest(form["nonce"], ascii(inputs)) if form.get("nonce") else None
+        dedupe = sha256(ascii((form["nonce"], inputs)).encode()).hexdigest() if form.get("nonce") else None
         return call.redirect(f"/runs/{call.flows.start(cast(Any, job), dedupe=dedupe).id}")
     except (InvalidInput, InvalidTransition) as error:
         return _editor(call, _saved(call), 422 if isinstance(error, InvalidInput) else 409, problem=str(error))

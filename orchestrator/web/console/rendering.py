@@ -13,11 +13,12 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from orchestrator.client.browsing import CAUSES, COUNT_WINDOW, PERIODS, STATUSES
+from orchestrator.display.consequences import named
 from orchestrator.display.graph import title_of
-from orchestrator.display.text import span
+from orchestrator.display.text import counted, span
 from orchestrator.web.console import wording
 from orchestrator_stores.enums import ENDED, LIVE
-from orchestrator_stores.reports.browsing import COUNT_WINDOW
 
 _FOLDER = Path(__file__).parent
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -32,7 +33,8 @@ _POLICY = {
 def _total(counts: Iterable[int]) -> str:
     """A sum of counts, any of which may have stopped at the window."""
     counts = list(counts)
-    return f"{sum(min(count, COUNT_WINDOW) for count in counts):,}" + "+" * (max(counts, default=0) > COUNT_WINDOW)
+    more = "+" if max(counts, default=0) > COUNT_WINDOW else ""
+    return f"{sum(min(count, COUNT_WINDOW) for count in counts):,}{more}"
 
 
 _templates = jinja2.Environment(
@@ -44,10 +46,11 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.globals.update(title_of=title_of, all_statuses=(*LIVE, *ENDED), count_window=COUNT_WINDOW)
+_templates.globals.update(statuses=STATUSES, periods=PERIODS, causes=CAUSES)
 _templates.filters.update(
     number="{:,}".format,
-    counted=wording.counted,
-    named=wording.named,
+    counted=counted,
+    named=named,
     relative=wording.relative,
     clock=wording.clock,
     linked=wording.linked,

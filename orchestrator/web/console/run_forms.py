@@ -4,55 +4,50 @@ from __future__ import annotations
 
 from starlette.responses import Response
 
-from orchestrator.client import actions, reading, signalling
-from orchestrator.client.targets import RunTarget
+from orchestrator.client import actions, browsing, reading, signalling
+from orchestrator.display.consequences import named
 from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, UnknownFlow
 from orchestrator.validation import one_of
-from orchestrator.web.console import action_forms, consequences, forms
+from orchestrator.web.console import action_forms, forms
 from orchestrator.web.console.call import Call, whole_number
 from orchestrator.web.console.run import run_page
-from orchestrator.web.console.wording import named
-from orchestrator_stores.records import RunRow
-from orchestrator_stores.runs import interventions
 
 
 def submit(call: Call) -> Response:
-    run, action = reading.load(call.engine, call.path["id"], state=False), call.form.get("action", "")
+    run_id, action = reading.run_id_of(call.path["id"]), call.form.get("action", "")
     try:
         one_of(action, [*actions.ACTIONS, "rerun", "signal"], "The action", InvalidInput)
         if action == "signal":
-            return call.redirect(f"/runs/{run.id}", sent=_signal(call, run))
-        return call.redirect(f"/runs/{_act(call, action, run)}")
+            return call.redirect(f"/runs/{run_id}", sent=_signal(call, run_id))
+        return call.redirect(f"/runs/{_act(call, action, run_id)}")
     except (InvalidInput, UnknownFlow) as error:
         return run_page(call, 422, str(error))
     except (InvalidTransition, DuplicateRun) as error:
         return run_page(call, 409, str(error))
 
 
-def _act(call: Call, name: str, run: RunRow) -> str:
+def _act(call: Call, name: str, run_id: str) -> str:
     """Returns the id of the run to look at next."""
     form, target = call.form, action_forms.decoded(call.form.get("target", ""))
-    if target.run_id != run.id:
+    if target.run_id != run_id:
         raise InvalidInput("The form is for another run. Load the page again.")
-    if name in ("restart", "rerun") and (ancestor := consequences.restarted_instead(call.engine, run)):
+    run = reading.load(call.engine, run_id, state=False)
+    ancestor = browsing.restarted_instead(call.engine, run) if name in ("restart", "rerun") else None
+    if ancestor:
         raise InvalidTransition(f"A restart of this child would never reach {named(ancestor)}. Go to that run.")
     if name == "rerun":
-        return _rerun(call, run, target)
+        once = not browsing.was_restarted(call.engine, run_id)
+        actions.check(call.engine, target)
+        return call.flows.pipelines.rerun(run_id, expect_revision=form.get("revision", ""), by=call.by, once=once).id
     action = actions.action_named(
         name, by=call.by, reason=form.get("reason"), force=bool(form.get("force")), to_step=form.get("step") or None
     )
     return actions.perform(call.engine, action, target).id
 
 
-def _rerun(call: Call, job: RunRow, target: RunTarget) -> str:
-    with call.engine.database.connect() as connection:
-        once = not interventions.restarted(connection, [job.id])
-        target.check(connection, job)
-    return call.flows.pipelines.rerun(job.id, expect_revision=call.form.get("revision", ""), by=call.by, once=once).id
-
-
-def _signal(call: Call, run: RunRow) -> str:
+def _signal(call: Call, run_id: str) -> str:
     """Returns the signal's name. It is refused if the visit is over, or if another signal has come in the meantime."""
+    run = reading.load(call.engine, run_id, state=False)
     name, definition = call.form.get("name", ""), call.engine.registry.find(run)
     visit, answers = whole_number(call.form, "visit"), whole_number(call.form, "answers")
     if visit is None or answers is None:

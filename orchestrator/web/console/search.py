@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from starlette.responses import Response
 
 from orchestrator import validation
-from orchestrator.client import reading
+from orchestrator.client import browsing, reading
 from orchestrator.errors import RunNotFound
 from orchestrator.web.console import listing
 from orchestrator.web.console.call import Call
-from orchestrator_stores.reports import browsing
 
 _ID_START = re.compile(r"[0-9a-f][0-9a-f-]{7,35}")
 # As a list shows it, perhaps after the flow's name. A shorter number is an order's, however many ids end with it.
@@ -64,12 +63,11 @@ def _readings(call: Call, text: str) -> Iterator[dict[str, str]]:
         yield {"hero": spelling}
         yield {"key": spelling}
     for kind, hero in _heroes(text):
-        with call.engine.database.connect() as connection:
-            stored_types = browsing.hero_types(connection, hero)
+        stored_types = browsing.hero_types(call.engine, hero)
         yield from ({"hero_type": each, "hero": hero} for each in stored_types if _is_type(each, kind))
     if _ID_START.fullmatch(text.lower()):
         yield {"id": text.lower()}
-    for flow in listing.flow_names(call.engine):
+    for flow in browsing.flow_names(call.engine):
         if text.casefold() in (flow.casefold(), flow.casefold().removeprefix("pipeline:")):
             yield {"flow": flow}
     yield {"error": text}
@@ -86,10 +84,7 @@ def _exact_matches(call: Call, text: str) -> tuple[list[tuple[str, dict[str, str
     """The readings that an index finds runs for, each with its meaning, and the ids of the first of those runs."""
     matches, ids = [], set()
     for filters in _readings(call, text):
-        which = listing.search_of(call, filters)
-        with call.engine.database.connect() as connection:
-            found = browsing.search(connection, which, 2).ids
-        if found:
+        if found := browsing.search(call.engine, browsing.to_filter(call.engine, filters), 2).ids:
             matches.append((_MEANINGS[next(iter(filters))], filters))
             ids.update(found)
     return matches, ids
@@ -98,12 +93,10 @@ def _exact_matches(call: Call, text: str) -> tuple[list[tuple[str, dict[str, str
 def _scan(call: Call, text: str) -> Response:
     """No index finds the end of an id or another letter case, so this reads runs, from the newest."""
     before = call.query.get("before")
-    id_end = _ID_END.search(text.lower())
-    wanted = browsing.Likeness(id_end[1] if id_end else None, _spellings(text), _heroes(text))
-    with call.engine.database.connect() as connection:
-        ids, resume = browsing.scan(connection, wanted, listing.PAGE, listing.id_prefix(before) if before else None)
-        rows = browsing.read_runs(connection, ids)
+    found = _ID_END.search(text.lower())
+    id_end = found[1] if found else None
+    ids, resume = browsing.scan(call.engine, id_end, _spellings(text), _heroes(text), listing.PAGE, before)
     if len(ids) == 1 and (id_end or not (resume or before)):
         return call.redirect(f"/runs/{ids[0]}", q=text)
-    runs = listing.presentable(call.engine, rows)
+    runs = browsing.runs(call.engine, ids)
     return call.page("search.html", 200 if runs or resume else 404, text=text, matches=[], runs=runs, resume=resume)

@@ -10,7 +10,6 @@ from typing import Any
 from markupsafe import Markup
 
 from orchestrator.display.text import safe, span
-from orchestrator_stores.records import RunRow
 
 _NOTABLE = re.compile(r"(`[^`]{1,200}`|(?:(?<=[Rr]un )|(?<=Child )|(?<=parent ))[0-9a-f]{8}-[0-9a-f-]{27})")
 _TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)(:?)|[\w.+-]+')
@@ -23,17 +22,6 @@ def shown(value: Any) -> Any:
     return value if isinstance(value, Markup) else safe(value)
 
 
-def counted(value: int, noun: str, plural: str | None = None) -> str:
-    if value == 1:
-        return f"1 {noun}"
-    return f"{value:,} {plural or noun + 's'}"
-
-
-def named(run: RunRow) -> str:
-    """A run as the lists show it."""
-    return f"{run.flow} …{run.id[-8:]}"
-
-
 def relative(moment: datetime, now: datetime) -> Markup:
     seconds = (now - moment).total_seconds()
     length = span(max(round(abs(seconds)), 1))
@@ -41,8 +29,8 @@ def relative(moment: datetime, now: datetime) -> Markup:
 
 
 def clock(moment: datetime, now: datetime) -> Markup:
-    day = "" if moment.date() == now.date() else "%b %d " if moment.year == now.year else "%Y-%m-%d "
-    return _time(moment, moment.strftime(f"{day}%H:%M:%S"))
+    day = "%b %d " if moment.year == now.year else "%Y-%m-%d "
+    return _time(moment, moment.strftime("%H:%M:%S" if moment.date() == now.date() else f"{day}%H:%M:%S"))
 
 
 def _time(moment: datetime, text: str) -> Markup:
@@ -54,7 +42,8 @@ def linked(text: str, runs_url: str) -> Markup:
     """A reason, with its `commands` set as code and a link for each run that it names."""
     parts: list[str] = _NOTABLE.split(safe(text))
     for place in range(1, len(parts), 2):
-        if (found := parts[place]).startswith("`"):
+        found = parts[place]
+        if found.startswith("`"):
             parts[place] = Markup("<code>{}</code>").format(found[1:-1])
         else:
             parts[place] = Markup('<a href="{0}{1}">{1}</a>').format(runs_url, found)
@@ -66,7 +55,9 @@ def coloured(value: Any, address: str, longest: int = 50_000) -> Markup:
     whole = safe(json.dumps(value, indent=2, ensure_ascii=False))
     text, parts, done = whole[:longest], [], 0
     for token in _TOKEN.finditer(text):
-        kind = "key" if token[2] else "text" if token[1] else "atom"
+        kind = "text" if token[1] else "atom"
+        if token[2]:
+            kind = "key"
         parts += [text[done : token.start()], Markup('<span class="{}">{}</span>').format(kind, token[0])]
         done = token.end()
     return Markup().join([*parts, text[done:], _link_to_the_rest(whole, longest, address)])

@@ -12,7 +12,8 @@ import sqlalchemy as sa
 from orchestrator_stores.columns import MYSQL
 from orchestrator_stores.errors import DatabaseUnavailable
 
-HEAD = "0002"
+REVISIONS = ("0001", "0002")
+HEAD = REVISIONS[-1]
 VERSION_TABLE = "orchestrator_version"
 
 _ADVISORY_LOCK = 0x6F726368
@@ -52,21 +53,21 @@ def upgrade(connection: sa.Connection) -> None:
 
 def apply(connection: sa.Connection) -> None:
     """Run the migrations inside the connection's transaction."""
-    _run(connection=connection)
+    _run("head", connection=connection)
 
 
-def ddl(url: sa.URL) -> str:
-    """The statements that create the schema, without connecting."""
+def ddl(url: sa.URL, since: str | None = None) -> str:
+    """The statements that create the schema, or that upgrade it from the revision `since`, without connecting."""
     output = io.StringIO()
-    _run(url=url, output_buffer=output, literal_binds=True)
+    _run(f"{since}:head" if since else "head", url=url, output_buffer=output, literal_binds=True)
     return output.getvalue()
 
 
-def _run(**options: Any) -> None:
+def _run(revisions: str, **options: Any) -> None:
     from alembic import command
     from alembic.config import Config
 
     config = Config(attributes={"options": {**options, "version_table": VERSION_TABLE}})
     config.set_main_option("script_location", str(Path(__file__).parents[1] / "migrations").replace("%", "%%"))
     with _alembic_is_global:
-        command.upgrade(config, "head", sql="url" in options)
+        command.upgrade(config, revisions, sql="url" in options)

@@ -1,13 +1,13 @@
 """The console's reads. Each walks a bounded stretch of one index, so none slows as runs pile up.
 
-A *lane* is the rows that share an index's leading columns, in the order of their ids. Run ids begin with the time,
-so a range of ids is also a range of start times.
+An index range is the rows that share an index's leading columns, in the order of their ids. `most` is how many rows
+of one range a function reads.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -18,17 +18,15 @@ from orchestrator_stores.columns import MYSQL
 from orchestrator_stores.db.schema import history, runs
 from orchestrator_stores.enums import ENDED, LIVE, Status
 from orchestrator_stores.records import Entry, RunRow
-from orchestrator_stores.runs.rows import IS_MISSING_CODE, WITH_STATE, WITHOUT_STATE, read_run
+from orchestrator_stores.runs.queries import ENTRY, Cutoffs, RunFilter, trouble
+from orchestrator_stores.runs.rows import WITH_STATE, WITHOUT_STATE, read_run
 
-WINDOW = 1000  # rows of one lane that a search reads
-COUNT_WINDOW = 10_000  # and that the overview counts
-SCAN_WINDOW = 200_000  # runs that the search box reads where no index helps
 HISTORY_WINDOW = 50_000
 MOST_FLOWS = 500
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_ENTRY = [history.c[field.name] for field in fields(Entry)]
-_Lane = dict[str, str]
+_IndexRange = dict[str, str]
+_INDEXED = ("hero_id", "run_key", "error_type", "step", "flow")  # the most selective first
 
 
 def first_id_at(moment: datetime) -> str:
@@ -40,7 +38,7 @@ def first_id_at(moment: datetime) -> str:
 def _walk(
     connection: sa.Connection,
     table: sa.Table,
-    lane: _Lane,
+    index_range: _IndexRange,
     columns: Sequence[Any],
     limit: int,
     low: Any = None,
@@ -48,75 +46,23 @@ def _walk(
     *,
     oldest: bool = False,
 ) -> sa.Select[Any]:
-    """The lane's newest (or oldest) rows with `low <= id < high`."""
-    equal, order = [table.c[name] == value for name, value in lane.items()], [table.c.id]
-    if lane and connection.dialect.name == "postgresql":
+    """The range's newest (or oldest) rows with `low <= id < high`."""
+    equal, order = [table.c[name] == value for name, value in index_range.items()], [table.c.id]
+    if index_range and connection.dialect.name == "postgresql":
         # Given `=`, the planner may walk the primary key and filter, which reads the whole table when the matches
-        # are old. It takes `= ANY` for no constant, so only the lane's own index gives this order.
-        name, value = next(iter(lane.items()))
+        # are old. It takes `= ANY` for no constant, so only the range's own index gives this order.
+        name, value = next(iter(index_range.items()))
         equal[0] = table.c[name] == sa.any_(postgresql.array([value]))
         order.insert(0, table.c[name])
     query = sa.select(*columns).where(*equal).limit(limit)
-    query = query.where(*([] if low is None else [table.c.id >= low]), *([] if high is None else [table.c.id < high]))
-    if lane and connection.dialect.name in MYSQL:
-        index = next(index for index in table.indexes if index.columns.keys() == [*lane, "id"])
+    if low is not None:
+        query = query.where(table.c.id >= low)
+    if high is not None:
+        query = query.where(table.c.id < high)
+    if index_range and connection.dialect.name in MYSQL:
+        index = next(index for index in table.indexes if index.columns.keys() == [*index_range, "id"])
         query = query.with_hint(table, f"FORCE INDEX ({index.name})")
     return query.order_by(*(key if oldest else key.desc() for key in order))
-
-
-class Cutoffs(NamedTuple):
-    """A run is overdue if it was due before `due`, and has run for long if it was claimed before `claimed`."""
-
-    due: datetime
-    claimed: datetime
-
-
-def _as_text(connection: sa.Connection, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
-    return sa.cast(column, sa.Text) if connection.dialect.name == "postgresql" else column
-
-
-def _trouble(connection: sa.Connection, cutoffs: Cutoffs) -> sa.Case[Any]:
-    """Why a run stands still without an error: "purpose", "long", "late" or "unknown"; or else "none"."""
-    return sa.case(
-        (runs.c.status == Status.PAUSED.value, sa.case((runs.c.error_type.is_(None), "purpose"), else_="none")),
-        (runs.c.status == Status.RUNNING.value, sa.case((runs.c.claimed_at < cutoffs.claimed, "long"), else_="none")),
-        (runs.c.ended_at.is_not(None), "none"),
-        (runs.c.due_at < cutoffs.due, "late"),
-        (IS_MISSING_CODE, "unknown"),
-        else_="none",
-    )
-
-
-@dataclass(frozen=True, slots=True)
-class Search:
-    """Which runs. The texts are compared with the columns of their names, and `low <= id < high`.
-
-    `cause` is a `Crowd.trouble`, with the cutoffs to judge it by.
-    """
-
-    hero_id: str | None = None
-    run_key: str | None = None
-    error_type: str | None = None
-    step: str | None = None
-    flow: str | None = None
-    hero_type: str | None = None
-    statuses: Sequence[str] = ()
-    cause: tuple[str, Cutoffs] | None = None
-    low: str | None = None
-    high: str | None = None
-
-    def definition(self) -> tuple[list[_Lane], list[sa.ColumnElement[bool]]]:
-        """The lanes of the most telling index, and what is left to check in their rows."""
-        given = {f.name: value for f in fields(self) if f.name in runs.c and (value := getattr(self, f.name))}
-        statuses = [str(status) for status in self.statuses]
-        lead = next((name for name in given if name != "hero_type"), None)
-        lanes = [{lead: given.pop(lead)} if lead else {}]
-        rest = [runs.c[name] == value for name, value in given.items()]
-        if lead in ("hero_id", "run_key"):
-            return lanes, rest + ([runs.c.status.in_(statuses)] if statuses else [])
-        if statuses or lead:
-            lanes = [{**lanes[0], "status": status} for status in statuses or map(str, Status)]
-        return lanes, rest
 
 
 class Found(NamedTuple):
@@ -131,79 +77,81 @@ class Found(NamedTuple):
     exact: bool
 
 
-def search(connection: sa.Connection, which: Search, limit: int) -> Found:
-    lanes, rest = which.definition()
-    most = WINDOW
-    if which.cause:
-        trouble, cutoffs = which.cause
-        rest.append(_trouble(connection, cutoffs) == trouble)
-        most = max(WINDOW, COUNT_WINDOW)  # as many as the overview read to count them
+def _index_ranges(which: RunFilter) -> tuple[list[_IndexRange], list[sa.ColumnElement[bool]]]:
+    """The ranges of the most selective index, and what is left to check in their rows."""
+    leading = next(({name: getattr(which, name)} for name in _INDEXED if getattr(which, name)), {})
+    rest = replace(which, low=None, high=None)
+    if which.hero_id or which.run_key or not (leading or which.statuses):  # their indexes have no status
+        return [leading], rest.where()
+    ranges = [{**leading, "status": str(status)} for status in which.statuses or Status]
+    return ranges, replace(rest, statuses=(), **dict.fromkeys(leading)).where()
+
+
+def search(connection: sa.Connection, which: RunFilter, limit: int, most: int) -> Found:
+    ranges, rest = _index_ranges(which)
     hit = (sa.case((sa.and_(*rest), 1), else_=0) if rest else sa.literal_column("1")).label("hit")
     ids: list[str] = []
     count, edges = 0, []
-    for lane in lanes:
-        window = _walk(connection, runs, lane, [runs.c.id, hit], most + 1, which.low, which.high).subquery()
+    for index_range in ranges:
+        window = _walk(connection, runs, index_range, [runs.c.id, hit], most + 1, which.low, which.high).subquery()
         totals = sa.select(sa.func.count(), sa.func.sum(window.c.hit), sa.func.min(window.c.id))
         read, hits, edge = connection.execute(totals).one()
         count += min(int(hits or 0), most)
-        edges += [edge] if read > most else []
+        if read > most:
+            edges.append(edge)
         if hits and rest:
             query = sa.select(window.c.id).where(window.c.hit == 1).order_by(window.c.id.desc()).limit(limit + 1)
             ids += connection.execute(query).scalars()
         elif hits:
-            query = _walk(connection, runs, lane, [runs.c.id], limit + 1, which.low, which.high)
+            query = _walk(connection, runs, index_range, [runs.c.id], limit + 1, which.low, which.high)
             ids += connection.execute(query).scalars()
-    # Below the newest edge some lane is unread, so a match from another lane would come out of order.
+    # Below the newest edge some range is unread, so a match from another range would come out of order.
     horizon = max(edges, default=None)
     ids = sorted((run_id for run_id in ids if run_id >= (horizon or "")), reverse=True)
     return Found(ids[:limit], ids[limit - 1] if len(ids) > limit else horizon, count, not edges)
 
 
-def hero_types(connection: sa.Connection, hero_id: str) -> list[str]:
+def hero_types(connection: sa.Connection, hero_id: str, most: int) -> list[str]:
     """The types of the heroes with this id."""
-    window = _walk(connection, runs, {"hero_id": hero_id}, [runs.c.hero_type], WINDOW).subquery()
+    window = _walk(connection, runs, {"hero_id": hero_id}, [runs.c.hero_type], most).subquery()
     return sorted(connection.execute(sa.select(window.c.hero_type).distinct()).scalars())
 
 
-class Likeness(NamedTuple):
-    """Runs whose id ends in `id_end`, or that have one of the names or heroes in any letter case.
+def scan(
+    connection: sa.Connection,
+    id_end: str | None,
+    names: Sequence[str],
+    heroes: Sequence[tuple[str, str]],
+    limit: int,
+    high: str | None,
+    most: int,
+) -> tuple[list[str], str | None]:
+    """The ids that match among `most` runs below `high`, newest first, and where a further scan can go on.
 
-    A name is a hero's id, a key, a step or an error. A hero is a type and an id.
+    A run matches if its id ends in `id_end`, or if it has one of the names or heroes in any letter case. A name is a
+    hero's id, a key, a step or an error. A hero is a type and an id.
     """
-
-    id_end: str | None
-    names: Sequence[str]
-    heroes: Sequence[tuple[str, str]]
-
-
-def scan(connection: sa.Connection, wanted: Likeness, limit: int, high: str | None) -> tuple[list[str], str | None]:
-    """The ids that match among `SCAN_WINDOW` runs below `high`, newest first, and where a further scan can go on."""
 
     def same(column: sa.Column[Any], text: str) -> sa.ColumnElement[bool]:
         # SQLite's lower() changes only ASCII letters.
         return sa.or_(sa.func.lower(column) == text.lower(), column.in_([text.upper(), text.title()]))
 
     columns = (runs.c.hero_id, runs.c.run_key, runs.c.step, runs.c.error_type)
-    tests = [same(column, name) for column in columns for name in wanted.names]
-    tests += [sa.and_(same(runs.c.hero_type, kind), same(runs.c.hero_id, hero)) for kind, hero in wanted.heroes]
-    if wanted.id_end:
-        tests.append(runs.c.id.endswith(wanted.id_end))
-    edge = connection.execute(_walk(connection, runs, {}, [runs.c.id], 1, high=high).offset(SCAN_WINDOW - 1)).scalar()
+    tests = [same(column, name) for column in columns for name in names]
+    tests += [sa.and_(same(runs.c.hero_type, kind), same(runs.c.hero_id, hero)) for kind, hero in heroes]
+    if id_end:
+        tests.append(runs.c.id.endswith(id_end))
+    edge = connection.execute(_walk(connection, runs, {}, [runs.c.id], 1, high=high).offset(most - 1)).scalar()
     query = _walk(connection, runs, {}, [runs.c.id], limit + 1, edge, high).where(sa.or_(*tests))
     ids = list(connection.execute(query).scalars())
     return ids[:limit], ids[limit - 1] if len(ids) > limit else edge
 
 
 def latest_runs(connection: sa.Connection, flow: str, limit: int) -> list[RunRow]:
-    """A flow's newest runs. Unlike a search it counts nothing, so it reads only `limit` rows of each lane."""
-    lanes = [_walk(connection, runs, {"flow": flow, "status": each.value}, [runs.c.id], limit) for each in Status]
-    ids = connection.execute(sa.union_all(*(sa.select(lane.subquery()) for lane in lanes))).scalars()
+    """A flow's newest runs. Unlike a search it counts nothing, so it reads only `limit` rows of each range."""
+    ranges = [_walk(connection, runs, {"flow": flow, "status": each.value}, [runs.c.id], limit) for each in Status]
+    ids = connection.execute(sa.union_all(*(sa.select(index_range.subquery()) for index_range in ranges))).scalars()
     return read_runs(connection, sorted(ids, reverse=True)[:limit])
-
-
-def starting_with(which: Search, prefix: str) -> Search:
-    """Narrow a search to the ids that begin with this text."""
-    return replace(which, low=max(prefix, which.low or ""), high=min(prefix + "g", which.high or "g"))
 
 
 def read_runs(connection: sa.Connection, ids: Sequence[str], *, state: bool = False) -> list[RunRow]:
@@ -214,7 +162,8 @@ def read_runs(connection: sa.Connection, ids: Sequence[str], *, state: bool = Fa
 
 def read_small_runs(connection: sa.Connection, ids: Sequence[str], largest: int) -> list[RunRow]:
     """Those of these runs whose state has at most `largest` characters, with their state."""
-    small = sa.func.char_length(_as_text(connection, runs.c.state)) <= largest
+    text = sa.cast(runs.c.state, sa.Text) if connection.dialect.name == "postgresql" else runs.c.state
+    small = sa.func.char_length(text) <= largest
     return [read_run(row) for row in connection.execute(sa.select(*WITH_STATE).where(runs.c.id.in_(ids), small))]
 
 
@@ -223,23 +172,24 @@ def flow_names(connection: sa.Connection) -> list[str]:
     names: list[str] = []
     while len(names) < MOST_FLOWS:
         query = sa.select(runs.c.flow).where(*(runs.c.flow > name for name in names[-1:]))
-        if (name := connection.execute(query.order_by(runs.c.flow).limit(1)).scalar()) is None:
+        name = connection.execute(query.order_by(runs.c.flow).limit(1)).scalar()
+        if name is None:
             break
         names.append(name)
     return names
 
 
-def flow_counts(connection: sa.Connection, flow: str, ended_since: datetime) -> dict[str, int]:
-    """Live runs, and ended ones that started since a time, by status. A count stops past `COUNT_WINDOW`."""
+def flow_counts(connection: sa.Connection, flow: str, ended_since: datetime, most: int) -> dict[str, int]:
+    """Live runs, and ended ones that started since a time, by status. A count stops past `most`."""
     counts = []
     for status in (*LIVE, *ENDED):
         low = first_id_at(ended_since) if status.ended else None
-        lane = _walk(connection, runs, {"flow": flow, "status": status.value}, [runs.c.id], COUNT_WINDOW + 1, low)
-        counts.append(sa.select(sa.func.count()).select_from(lane.subquery()).scalar_subquery())
+        index_range = _walk(connection, runs, {"flow": flow, "status": status.value}, [runs.c.id], most + 1, low)
+        counts.append(sa.select(sa.func.count()).select_from(index_range.subquery()).scalar_subquery())
     return dict(zip(map(str, (*LIVE, *ENDED)), connection.execute(sa.select(*counts)).one(), strict=True))
 
 
-class Crowd(NamedTuple):
+class RunGroup(NamedTuple):
     """Live runs of one flow and status that stand alike. `error_type` is what paused them, if an error did.
 
     `trouble` is "purpose", "late", "long", "unknown" or "none".
@@ -253,15 +203,15 @@ class Crowd(NamedTuple):
     oldest_id: str
 
 
-def crowds(connection: sa.Connection, flow: str, status: str, cutoffs: Cutoffs) -> list[Crowd]:
-    """Among the lane's oldest `COUNT_WINDOW` runs, since those are the ones that are stuck."""
+def run_groups(connection: sa.Connection, flow: str, status: str, cutoffs: Cutoffs, most: int) -> list[RunGroup]:
+    """Among the range's oldest `most` runs, since those are the ones that are stuck."""
     # A run that waits to retry has an error too, and is not stuck for that.
     error = sa.case((runs.c.status == Status.PAUSED.value, runs.c.error_type)).label("error_type")
-    columns = [runs.c.step, error, _trouble(connection, cutoffs).label("trouble"), runs.c.updated_at, runs.c.id]
-    window = _walk(connection, runs, {"flow": flow, "status": status}, columns, COUNT_WINDOW, oldest=True).subquery()
+    columns = [runs.c.step, error, trouble(cutoffs).label("trouble"), runs.c.updated_at, runs.c.id]
+    window = _walk(connection, runs, {"flow": flow, "status": status}, columns, most, oldest=True).subquery()
     alike = [window.c.step, window.c.error_type, window.c.trouble]
     query = sa.select(*alike, sa.func.count(), sa.func.min(window.c.updated_at), sa.func.min(window.c.id))
-    return list(map(Crowd._make, connection.execute(query.group_by(*alike))))
+    return list(map(RunGroup._make, connection.execute(query.group_by(*alike))))
 
 
 def entries(
@@ -269,11 +219,11 @@ def entries(
 ) -> list[Entry]:
     """The entries next to one of the two ids, or else the latest; oldest first."""
     low = None if after is None else after + 1
-    query = _walk(connection, history, {"run_id": run_id}, _ENTRY, limit, low, before, oldest=after is not None)
+    query = _walk(connection, history, {"run_id": run_id}, ENTRY, limit, low, before, oldest=after is not None)
     return sorted((Entry(**row) for row in connection.execute(query).mappings()), key=lambda entry: entry.id or 0)
 
 
-class Stride(NamedTuple):
+class AttemptGroup(NamedTuple):
     """Attempts that ended alike. `source` is the step before, for those that began a visit."""
 
     step: str
@@ -286,7 +236,7 @@ class Stride(NamedTuple):
     last_visit: int
 
 
-def strides(connection: sa.Connection, run_id: str) -> list[Stride]:
+def attempt_groups(connection: sa.Connection, run_id: str) -> list[AttemptGroup]:
     """The path that a run took, summed up from its latest `HISTORY_WINDOW` entries."""
     columns = [history.c[name] for name in ("id", "kind", "step", "visit", "hook", "outcome")]
     window = _walk(connection, history, {"run_id": run_id}, columns, HISTORY_WINDOW).subquery()
@@ -297,7 +247,7 @@ def strides(connection: sa.Connection, run_id: str) -> list[Stride]:
     alike = [path.c.step, path.c.hook, path.c.outcome, path.c.source]
     totals = [sa.func.count(), sa.func.min(path.c.id), sa.func.max(path.c.id), sa.func.max(path.c.visit)]
     query = sa.select(*alike, *totals).group_by(*alike)
-    return sorted((Stride(*row) for row in connection.execute(query)), key=lambda stride: stride.first_id)
+    return sorted((AttemptGroup(*row) for row in connection.execute(query)), key=lambda group: group.first_id)
 
 
 def children(

@@ -15,6 +15,7 @@ from orchestrator_stores.columns import Instant
 from orchestrator_stores.db.schema import history, runs
 from orchestrator_stores.enums import LIVE
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.reports.browsing import first_id_at
 from orchestrator_stores.runs.rows import WILL_PAUSE, WITH_STATE, read_run
 
 PREFIX = "pipeline:"
@@ -105,12 +106,16 @@ def job_page(
     job_id: str | None = None,
     pipeline_id: str | None = None,
     status: str | None = None,
-    since_id: str | None = None,
+    since: datetime | None = None,
 ) -> tuple[list[JobRow], int]:
     """A page of jobs, and how many match. `order` names columns of the runs, or "status"."""
     query = sa.select(runs.c.id).where(_of_pipeline(pipeline_id, branches=False))
-    query = query.where(*([runs.c.id == job_id] if job_id else []), *([runs.c.id >= since_id] if since_id else []))
-    query = query.where(*([_JOB_STATUS.in_([status])] if status else []))
+    if job_id:
+        query = query.where(runs.c.id == job_id)
+    if since:
+        query = query.where(runs.c.id >= first_id_at(since))
+    if status:
+        query = query.where(_JOB_STATUS.in_([status]))
     keys = _ordered({**dict(runs.c.items()), "status": _JOB_STATUS}, order)
     found, total = _page(connection, query, [*keys, runs.c.id.desc()], offset, limit)
     ids = [row.id for row in found]
@@ -198,15 +203,20 @@ def task_page(
     pipeline_id: str | None = None,
     status: str | None = None,
     kind: str | None = None,
-    since_id: str | None = None,
+    since: datetime | None = None,
 ) -> tuple[list[TaskRow], int]:
     """A page of tasks, with those of a job's branches, and how many match. `order` names fields of `TaskRow`."""
     which = [_of_pipeline(pipeline_id, branches=True)]
-    which += [runs.c.id.in_(_with_branches(job_id))] if job_id else []
-    which += [runs.c.root_id >= since_id, runs.c.id >= since_id] if since_id else []
+    if job_id:
+        which.append(runs.c.id.in_(_with_branches(job_id)))
+    if since:
+        which += [runs.c.root_id >= first_id_at(since), runs.c.id >= first_id_at(since)]
     tasks = _tasks(which)
-    query = sa.select(tasks).where(*([tasks.c.status == status] if status else []))
-    query = query.where(*([tasks.c.step.endswith(TASK_MARK + kind, autoescape=True)] if kind else []))
+    query = sa.select(tasks)
+    if status:
+        query = query.where(tasks.c.status == status)
+    if kind:
+        query = query.where(tasks.c.step.endswith(TASK_MARK + kind, autoescape=True))
     descends = bool(order and order[0][1])
     keys = _ordered(tasks.c, [*order, ("run_id", descends), ("visit", descends)])
     rows, total = _page(connection, query, keys, offset, limit)

@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
 from orchestrator_stores.db.schema import history, runs
-
-
-class Intervention(NamedTuple):
-    outcome: str
-    actor: str | None
 
 
 def last_entry_ids(connection: sa.Connection, run_ids: Sequence[str]) -> dict[str, int]:
@@ -22,13 +17,12 @@ def last_entry_ids(connection: sa.Connection, run_ids: Sequence[str]) -> dict[st
     return {run_id: entry_id or 0 for run_id, entry_id in rows}
 
 
-def since(connection: sa.Connection, run_id: str, entry_id: int) -> list[Intervention]:
-    """The operators' actions that took effect on a run after this entry of its history, oldest first."""
+def latest_since(connection: sa.Connection, run_id: str, entry_id: int) -> Any:
+    """The `outcome` and `actor` of the last action that took effect on a run after this entry of its history."""
     query = sa.select(history.c.id, history.c.outcome, history.c.actor).where(
         history.c.run_id == run_id, history.c.id > entry_id, history.c.kind == "operator"
     )
-    rows = sorted(connection.execute(query), key=lambda row: row.id)
-    return [Intervention(row.outcome, row.actor) for row in rows if row.outcome != "refused"]
+    return max(connection.execute(query.where(history.c.outcome != "refused")), key=lambda row: row.id, default=None)
 
 
 def restarted(connection: sa.Connection, run_ids: Sequence[str]) -> set[str]:

@@ -10,16 +10,39 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from orchestrator_stores.db.schema import history, runs
+from orchestrator_stores.enums import Status
 from orchestrator_stores.records import Entry, RunRow
-from orchestrator_stores.runs.rows import WITH_STATE, WITHOUT_STATE, read_run
+from orchestrator_stores.runs.rows import IS_MISSING_CODE, WITH_STATE, WITHOUT_STATE, read_run
 
 GROUPS = {"flow": "flow", "status": "status", "step": "step", "error": "error_type", "queue": "queue"}
-_ENTRY = [history.c[field.name] for field in fields(Entry)]
+ENTRY = [history.c[field.name] for field in fields(Entry)]
+
+
+class Cutoffs(NamedTuple):
+    """A run is overdue if it was due before `due`, and has run for long if it was claimed before `claimed`."""
+
+    due: datetime
+    claimed: datetime
+
+
+def trouble(cutoffs: Cutoffs) -> sa.Case[Any]:
+    """Why a run stands still without an error: "purpose", "long", "late" or "unknown"; or else "none"."""
+    return sa.case(
+        (runs.c.status == Status.PAUSED.value, sa.case((runs.c.error_type.is_(None), "purpose"), else_="none")),
+        (runs.c.status == Status.RUNNING.value, sa.case((runs.c.claimed_at < cutoffs.claimed, "long"), else_="none")),
+        (runs.c.ended_at.is_not(None), "none"),
+        (runs.c.due_at < cutoffs.due, "late"),
+        (IS_MISSING_CODE, "unknown"),
+        else_="none",
+    )
 
 
 @dataclass(frozen=True, slots=True)
-class Filter:
-    """Which runs. Each field but the last three is compared with the column of its name."""
+class RunFilter:
+    """Which runs. A field that is named like a column is compared with it.
+
+    Ids begin with the time, so `low <= id < high` is a range of start times. `cause` is what `trouble` must give.
+    """
 
     flow: str | None = None
     step: str | None = None
@@ -29,7 +52,10 @@ class Filter:
     run_key: str | None = None
     parent_id: str | None = None
     statuses: Sequence[str] = ()
-    since: datetime | None = None
+    changed_since: datetime | None = None
+    low: str | None = None
+    high: str | None = None
+    cause: tuple[str, Cutoffs] | None = None
     tenant: str | None = None  # a schema map; a run that has none stored may be any tenant's
 
     def where(self) -> list[sa.ColumnElement[bool]]:
@@ -42,18 +68,19 @@ class Filter:
             found.append(runs.c.status.in_([str(status) for status in self.statuses]))
         if self.tenant:
             found.append(sa.or_(sa.cast(runs.c.schema_map, sa.Text) == self.tenant, runs.c.schema_map.is_(None)))
-        if self.since:
-            found.append(runs.c.updated_at >= self.since)
+        if self.changed_since:
+            found.append(runs.c.updated_at >= self.changed_since)
+        if self.low:
+            found.append(runs.c.id >= self.low)
+        if self.high:
+            found.append(runs.c.id < self.high)
+        if self.cause:
+            found.append(trouble(self.cause[1]) == self.cause[0])
         return found
 
 
 def page(
-    connection: sa.Connection,
-    which: Filter,
-    limit: int | None,
-    after: str | None = None,
-    *,
-    state: bool = True,
+    connection: sa.Connection, which: RunFilter, limit: int | None, after: str | None = None, *, state: bool = True
 ) -> list[RunRow]:
     """Newest first."""
     query = sa.select(*(WITH_STATE if state else WITHOUT_STATE)).where(*which.where())
@@ -62,7 +89,7 @@ def page(
     return [read_run(row) for row in connection.execute(query.order_by(runs.c.id.desc()).limit(limit))]
 
 
-def count(connection: sa.Connection, which: Filter, by: Sequence[str]) -> list[dict[str, Any]]:
+def count(connection: sa.Connection, which: RunFilter, by: Sequence[str]) -> list[dict[str, Any]]:
     columns = [runs.c[GROUPS[name]] for name in by]
     query = sa.select(*columns, sa.func.count()).select_from(runs).where(*which.where()).group_by(*columns)
     rows = connection.execute(query.order_by(sa.func.count().desc(), *columns))
@@ -70,7 +97,7 @@ def count(connection: sa.Connection, which: Filter, by: Sequence[str]) -> list[d
 
 
 def entries(connection: sa.Connection, run_id: str, limit: int | None = None, after: int | None = None) -> list[Entry]:
-    query = sa.select(*_ENTRY).where(history.c.run_id == run_id, history.c.id > (after or 0))
+    query = sa.select(*ENTRY).where(history.c.run_id == run_id, history.c.id > (after or 0))
     return [Entry(*row) for row in connection.execute(query.order_by(history.c.id).limit(limit))]
 
 
@@ -84,7 +111,7 @@ def latest_effects(connection: sa.Connection, run_id: str, steps: Sequence[str])
         .group_by(history.c.step)
     )
     ids = connection.execute(latest).scalars().all()
-    query = sa.select(*_ENTRY).where(history.c.id.in_(ids)).order_by(history.c.id.desc())
+    query = sa.select(*ENTRY).where(history.c.id.in_(ids)).order_by(history.c.id.desc())
     return [Entry(*row) for row in connection.execute(query)]
 
 

@@ -6,8 +6,8 @@ from click.testing import CliRunner
 
 from orchestrator import Flow, step
 from orchestrator.cli import main
+from orchestrator.display.drawing import Mark, draw
 from orchestrator.display.graph import END, START, Graph, Node, graph_of, mermaid
-from orchestrator.web.console.drawing import Mark, draw
 from tests.web.console import shop
 
 

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from orchestrator import Orchestrator
+from orchestrator.client import browsing
 from orchestrator.testing import Harness
 from orchestrator.web.console import bulk, listing
-from orchestrator_stores.reports import browsing
 from tests import rig
 from tests.web.console import shop
 from tests.web.console.reader import Reader, hidden, link, listed, section, words

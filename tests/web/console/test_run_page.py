@@ -166,14 +166,14 @@ def test_a_restart_that_is_sent_twice_makes_one_run(console, flows, harness):
 
 
 def test_two_restarts_at_once_make_one_run(console, flows, harness, monkeypatch):
-    run, load = rested(flows, harness, shop.Payout()), starting.load
+    run, restart = rested(flows, harness, shop.Payout()), starting.restart
 
-    def overtaken(*arguments):
-        monkeypatch.setattr(starting, "load", load)
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(starting, "restart", restart)
         flows.restart(run.id)
-        return load(*arguments)
+        return restart(*arguments, **options)
 
-    monkeypatch.setattr(starting, "load", overtaken)
+    monkeypatch.setattr(starting, "restart", overtaken)
     assert (act(console, run, "restart").status_code, len(flows.runs())) == (409, 2)
 
 

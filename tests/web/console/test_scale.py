@@ -10,10 +10,9 @@ import pytest
 import sqlalchemy as sa
 
 from orchestrator import Orchestrator
-from orchestrator.client import reading
+from orchestrator.client import browsing, reading
 from orchestrator.web.console import bulk
 from orchestrator_stores.records import Entry
-from orchestrator_stores.reports import browsing
 from orchestrator_stores.runs import checkpoints
 from tests.web.console import shop
 from tests.web.console.reader import Reader, link, listed, section

@@ -112,7 +112,8 @@ def _lanes(places: Mapping[str, tuple[int, int]], edges: list[_Edge]) -> dict[_E
     for target in sorted(rows, key=lambda name: max(rows[name]) - min(rows[name])):
         stretch = set(range(min(rows[target]), max(rows[target]) + 1))
         lane = lane_of[target] = next((n for n, busy in enumerate(used) if not busy & stretch), len(used))
-        used += [set()] * (lane == len(used))
+        if lane == len(used):
+            used.append(set())
         used[lane] |= stretch
     return {edge: lane_of[edge[1]] for edge in edges}
 
@@ -138,8 +139,8 @@ def _around(source: Box, target: Box, lane: int) -> str:
     """Out of the side that faces the lane, along the lane, and into the target's side."""
 
     def port(box: Box, shift: int) -> tuple[int, int, int]:
-        outward = 1 if lane > box.x else -1
-        return box.x + box.width * (outward > 0), box.y + box.height // 2 + shift * (box.height == _HEIGHT), outward
+        y = box.y + box.height // 2 + (shift if box.height == _HEIGHT else 0)
+        return (box.x + box.width, y, 1) if lane > box.x else (box.x, y, -1)
 
     (x1, y1, out), (x2, y2, back) = port(source, 12), port(target, -12)
     turn = _CORNER if y2 > y1 else -_CORNER

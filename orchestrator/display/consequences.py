@@ -6,15 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from orchestrator.authoring.definition import Definition
+from orchestrator.client import browsing
 from orchestrator.display.graph import title_of
+from orchestrator.display.text import counted
 from orchestrator.machine import position
-from orchestrator.pipelines import naming
 from orchestrator.runtime.engine import Engine
-from orchestrator.web.console.call import Call
-from orchestrator.web.console.wording import counted, named
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.reports import browsing
 
 _ALWAYS = {
     "pause": "A paused run waits until it is resumed. An attempt that is running ends first, and no deadline moves.",
@@ -27,8 +25,8 @@ _HOOK_NAMES = {Phase.EXIT: "on_exit", Phase.RESET: "on_reset", Phase.REMIND: "re
 _NAMED_PARENTS = 5
 
 
-def of_one(call: Call, action: str, run: RunRow) -> list[str]:
-    definition = call.engine.registry.find(run)
+def of_one(engine: Engine, action: str, run: RunRow) -> list[str]:
+    definition = engine.registry.find(run)
     sentences = [_ALWAYS[action]]
     if action == "pause":
         sentences += _pausing(run)
@@ -37,33 +35,39 @@ def of_one(call: Call, action: str, run: RunRow) -> list[str]:
     elif action == "skip":
         sentences += _skipping(run, definition)
     elif action == "cancel":
-        sentences += [*_cancelling(run, definition), *_failing_parents(call.engine, [run])]
+        sentences += [*_cancelling(run, definition), *_failing_parents(engine, [run])]
     else:
-        sentences += [*_restarting(run), *_old_versions(call, [run])]
+        sentences += _restarting(run)
     return sentences
 
 
-def of_many(call: Call, action: str, runs: Sequence[RunRow]) -> list[str]:
-    registry, sentences = call.engine.registry, [_ALWAYS[action]]
+def of_many(engine: Engine, action: str, runs: Sequence[RunRow]) -> list[str]:
+    sentences = [_ALWAYS[action]]
     children = sum(map(position.live_children, runs))
     if children and action in ("skip", "cancel"):
         sentences.append(f"This cancels their {_live_children(children)}, and any children of those.")
     if children and action == "pause":
         sentences.append(f"Their {_live_children(children)} will go on.")
-    if action in ("resume", "skip") and (held := sum(map(is_paused_on_purpose, runs))):
-        sentences.append(f"This releases {counted(held, 'run')} paused on purpose, and not by an error.")
-    if action == "resume" and (once := sum(_repeats_an_effect(run, registry.find(run)) for run in runs)):
-        sentences.append(f"In {counted(once, 'run')}, a step that must not run twice runs again. Check those first.")
+    held = [run for run in runs if is_paused_on_purpose(run)]
+    if held and action in ("resume", "skip"):
+        sentences.append(f"This releases {counted(len(held), 'run')} paused on purpose, and not by an error.")
+    once = [run for run in runs if action == "resume" and _repeats_an_effect(run, engine.registry.find(run))]
+    if once:
+        where = counted(len(once), "run")
+        sentences.append(f"In {where}, a step that must not run twice runs again. Check those first.")
     if action == "skip":
         for hook, size in Counter(_HOOK_NAMES[run.phase] for run in runs if run.phase in _HOOK_NAMES).items():
             sentences.append(f"In {counted(size, 'run')}, what is skipped is the step's {hook}.")
     if action == "cancel":
-        if undone := sum(bool(run.cleanup.compensable) for run in runs):
+        if undone := len([run for run in runs if run.cleanup.compensable]):
             sentences.append(f"In {counted(undone, 'run')}, the steps that have a compensation are undone.")
-        sentences += _failing_parents(call.engine, runs)
-    if action == "restart":
-        sentences += _old_versions(call, runs)
+        sentences += _failing_parents(engine, runs)
     return sentences
+
+
+def named(run: RunRow) -> str:
+    """A run as the lists show it."""
+    return f"{run.flow} …{run.id[-8:]}"
 
 
 def skipped_part(run: RunRow, definition: Definition | None) -> str:
@@ -140,8 +144,7 @@ def _failing_parents(engine: Engine, cancelled: Sequence[RunRow]) -> list[str]:
     sentences, ending, generation = [], {run.id for run in cancelled}, list(cancelled)
     while generation:
         spawns = Counter((run.parent_id, run.parent_visit) for run in generation if run.parent_id)
-        with engine.database.connect() as connection:
-            parents = browsing.read_runs(connection, list({parent_id for parent_id, _ in spawns} - ending))
+        parents = browsing.rows(engine, list({parent_id for parent_id, _ in spawns} - ending))
         generation = []
         for parent in parents:
             lost = spawns[parent.id, parent.visit]
@@ -151,7 +154,8 @@ def _failing_parents(engine: Engine, cancelled: Sequence[RunRow]) -> list[str]:
                 sentences.append(f"The parent {named(parent)} goes on, with {counted(lost, 'failed result')}.")
                 continue
             sentence = f"The parent {named(parent)} fails"
-            if (others := position.live_children(parent) - lost) > 0:
+            others = position.live_children(parent) - lost
+            if others > 0:
                 sentence += f", and cancels its {counted(others, 'other live child', 'other live children')}"
             sentences.append(sentence + (". Its steps are undone." if parent.cleanup.compensable else "."))
             ending.add(parent.id)
@@ -170,30 +174,3 @@ def _restarting(run: RunRow) -> Iterator[str]:
         yield "Begun where it stopped, it keeps the children that finished, and the others go on."
     if run.parent_id:
         yield "The new run has no parent. The old parent has gone on without it, and never gets its result."
-
-
-def _old_versions(call: Call, runs: Sequence[RunRow]) -> Iterator[str]:
-    """A restarted job keeps its version of the pipeline."""
-    jobs = Counter((naming.id_in(run.flow), run.version) for run in runs if naming.is_job(run.flow))
-    for (pipeline, version), size in sorted(jobs.items()):
-        if obstacle := call.flows.pipelines.why_not_start(pipeline):
-            yield f"{counted(size, 'job')} will be refused. {obstacle}"
-        elif version != (latest := call.flows.pipelines.get(pipeline).version):
-            yield f"{counted(size, 'job')} will run version {version} of {pipeline} again. The latest is {latest}."
-
-
-def restarted_instead(engine: Engine, run: RunRow) -> RunRow | None:
-    """The highest ancestor that stopped at, or still waits at, the spawn that this run comes from."""
-    ancestor = None
-    while run.parent_id:
-        with engine.database.connect() as connection:
-            parent = next(iter(browsing.read_runs(connection, [run.parent_id])), None)
-        if parent is None or parent.status is Status.FINISHED:
-            break
-        stopped_at = parent.cleanup.ending.place.visit if parent.cleanup.ending else parent.visit
-        if stopped_at != run.parent_visit:
-            break
-        ancestor = run = parent
-        if not parent.status.ended:
-            break
-    return ancestor

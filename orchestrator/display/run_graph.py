@@ -5,29 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from orchestrator.authoring.definition import Definition
+from orchestrator.display.drawing import Drawing, Mark, draw
 from orchestrator.display.graph import END, START, graph_of
 from orchestrator.machine import position
 from orchestrator.machine.results import COMPLETED
-from orchestrator.web.console.drawing import Drawing, Mark, draw
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.reports.browsing import Stride
+from orchestrator_stores.reports.browsing import AttemptGroup
 
 _FAULTS = ("error", "timeout", "crashed")
 _BESIDE_THE_BODY = ("compensate", "on_exit", "on_reset", "after")  # skipping one of these hooks skips no step
 
 
-def drawing_of(run: RunRow, definition: Definition | None, strides: Sequence[Stride]) -> Drawing:
-    strides = [
-        stride._replace(step=_name(definition, stride.step), source=stride.source and _name(definition, stride.source))
-        for stride in strides
+def drawing_of(run: RunRow, definition: Definition | None, groups: Sequence[AttemptGroup]) -> Drawing:
+    groups = [
+        group._replace(step=_name(definition, group.step), source=group.source and _name(definition, group.source))
+        for group in groups
     ]
     here = _name(definition, run.step)
-    taken = list(dict.fromkeys(_moves(run, here, definition, strides)))
+    taken = list(dict.fromkeys(_moves(run, here, definition, groups)))
     graph = graph_of(definition, taken)
-    by_step: dict[str, list[Stride]] = {}
-    for stride in sorted(strides, key=lambda stride: stride.last_id):
-        by_step.setdefault(stride.step, []).append(stride)
+    by_step: dict[str, list[AttemptGroup]] = {}
+    for group in sorted(groups, key=lambda group: group.last_id):
+        by_step.setdefault(group.step, []).append(group)
     marks = {name: _mark(run, name == here, by_step.get(name, [])) for name in graph.nodes}
     marks[START] = Mark("done", "")
     marks[END] = Mark(run.status, run.status) if run.status.ended else Mark("idle", "")
@@ -40,42 +40,42 @@ def _name(definition: Definition | None, step: str) -> str:
 
 
 def _moves(
-    run: RunRow, here: str, definition: Definition | None, strides: Sequence[Stride]
+    run: RunRow, here: str, definition: Definition | None, groups: Sequence[AttemptGroup]
 ) -> Iterable[tuple[str, str]]:
     """Compensations go back over the steps, and are no moves."""
     finalizer = definition and definition.finalizer
-    forward = [stride for stride in strides if stride.hook != "compensate"]
-    last = max(forward, key=lambda stride: stride.last_id, default=None)
+    forward = [group for group in groups if group.hook != "compensate"]
+    last = max(forward, key=lambda group: group.last_id, default=None)
     # What comes before the finalizer in the history may be a compensation, or a step that had not begun.
     ended_at = _name(definition, run.cleanup.ending.place.step) if run.cleanup.ending else here
     yield START, forward[0].step if forward else ended_at
-    for stride in forward:
-        if stride.source:
-            yield ended_at if stride.step == finalizer else stride.source, stride.step
+    for group in forward:
+        if group.source:
+            yield ended_at if group.step == finalizer else group.source, group.step
     if last and run.visit > last.last_visit and run.phase is not Phase.COMPENSATE:
         yield ended_at if here == finalizer else last.step, here
     if run.status.ended:
         yield last.step if last and last.last_visit > run.visit else here, END
 
 
-def _mark(run: RunRow, here: bool, strides: Sequence[Stride]) -> Mark:
-    """`strides` are the step's own, the latest last."""
-    bodies = [stride for stride in strides if stride.hook is None and stride.outcome != "skipped"]
-    tries = sum(stride.size for stride in bodies)
+def _mark(run: RunRow, here: bool, groups: Sequence[AttemptGroup]) -> Mark:
+    """`groups` are the step's own, the latest last."""
+    bodies = [group for group in groups if group.hook is None and group.outcome != "skipped"]
+    tries = sum(group.size for group in bodies)
     often = f" · {tries:,} attempts" if tries > 1 else ""
     if here and not run.status.ended:
         return Mark(run.status, _doing(run) + often)
-    if any(stride.hook == "compensate" and stride.outcome == "done" for stride in strides):
+    if any(group.hook == "compensate" and group.outcome == "done" for group in groups):
         return Mark("undone", (f"{run.status}, undone" if here else "undone") + often)
-    if any(stride.hook == "compensate" and stride.outcome == "skipped" for stride in strides):
+    if any(group.hook == "compensate" and group.outcome == "skipped" for group in groups):
         return Mark("paused", (f"{run.status}, not undone" if here else "ran, not undone") + often)
     if here and run.status is not Status.FINISHED:
         return Mark(run.status, run.status + often)
-    telling = [stride for stride in strides if stride.hook is None or stride.outcome in ("skipped", "deadline")]
-    telling = [stride for stride in telling if stride.hook not in _BESIDE_THE_BODY]
-    if not strides:
+    telling = [group for group in groups if group.hook is None or group.outcome in ("skipped", "deadline")]
+    telling = [group for group in telling if group.hook not in _BESIDE_THE_BODY]
+    if not groups:
         return Mark("idle", "not run")
-    outcome = (telling or strides)[-1].outcome
+    outcome = (telling or groups)[-1].outcome
     if outcome in COMPLETED and telling:
         return Mark("done", "done" + often)
     if outcome in (*_FAULTS, "failed"):
@@ -88,6 +88,7 @@ def _doing(run: RunRow) -> str:
         return "paused while undoing" if run.status is Status.PAUSED else "undoing"
     if run.status is Status.WAITING and run.wait.awaits:
         return "waiting for " + ", ".join(run.wait.awaits)
-    if run.status is Status.WAITING and run.related.child_group and position.spawned_here(run):
-        return f"{run.related.child_group.ended:,} of {run.related.child_group.total:,} ended"
+    children = run.related.child_group
+    if run.status is Status.WAITING and children and position.spawned_here(run):
+        return f"{children.ended:,} of {children.total:,} ended"
     return "retrying" if run.status is Status.READY and run.attempts.failures else run.status.value

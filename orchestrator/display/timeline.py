@@ -50,8 +50,7 @@ class Moment(NamedTuple):
 def moments(
     run: Run, definition: Definition | None, entries: Sequence[HistoryEntry], now: datetime, *, latest: bool
 ) -> list[Moment]:
-    """`latest` says that nothing comes after these entries, so that a wait without an end still goes on."""
-    entries = run.masked_history(entries)
+    """The run and entries are masked. `latest` says that no entry follows, so a wait without an end goes on."""
     open_end = (run.ended_at or now) if latest else None
     spans = [_span(entry, entries[place + 1 :], now, open_end) for place, entry in enumerate(entries)]
     first = min((start for start, _ in spans), default=now)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from pydantic import BaseModel, RootModel
 
-from orchestrator.cli.failures import Failure
+from orchestrator.errors import InvalidInput
 
 
 class _Number(float):
@@ -50,7 +50,7 @@ def parse(text: str | bytes) -> Any:
 
 def refuse_doubled_key(value: Any, place: str) -> None:
     if isinstance(value, _Object) and value.doubled:
-        raise Failure(f"{place} has the key {value.doubled[0]!r} twice. Keep one of them.")
+        raise InvalidInput(f"{place} has the key {value.doubled[0]!r} twice. Keep one of them.")
 
 
 def settle(value: Any, made: Any = None) -> Any:
@@ -58,7 +58,7 @@ def settle(value: Any, made: Any = None) -> Any:
     try:
         return _settle(value, made, "")
     except RecursionError:
-        raise Failure("The value is nested too deeply.") from None
+        raise InvalidInput("The value is nested too deeply.") from None
 
 
 def _settle(value: Any, made: Any, place: str) -> Any:
@@ -76,7 +76,9 @@ def _settle(value: Any, made: Any, place: str) -> Any:
     if isinstance(made, Decimal):
         return value.text
     if type(made) is not float and not value.fits_a_float:
-        raise Failure(f"{place or 'The value'} is a number that would be rounded. Put it in double quotes, as text.")
+        raise InvalidInput(
+            f"{place or 'The value'} is a number that would be rounded. Put it in double quotes, as text."
+        )
     return float(value)
 
 
