@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime, tzinfo
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -384,15 +384,13 @@ class Orchestrator:
         """Create or upgrade the tables. Safe from several processes at once."""
         self.engine.database.migrate()
 
-    @contextmanager
-    def worker(self, concurrency: int = 4) -> Iterator[None]:
+    def worker(self, concurrency: int = 4) -> AbstractContextManager[None]:
         """Run a real Celery worker in this process for the length of the block. It resumes unfinished runs.
 
         >>> with flows.worker():
         ...     flows.result(flows.start(Checkout(order_id=1)).id)
         """
-        with in_process_worker(self.engine, concurrency):
-            yield
+        return in_process_worker(self.engine, concurrency)
 
 
 @cache

@@ -29,7 +29,7 @@ COMMANDS = {
     "prune": ("orchestrator.cli.upkeep:prune", "Delete runs that ended long ago."),
     "dump": ("orchestrator.cli.upkeep:dump", "Print definitions, workers and live runs as JSON."),
     "migrate": ("orchestrator.cli.upkeep:migrate", "Create or upgrade the tables."),
-    "graph": ("orchestrator.cli.graph:graph", "Draw a flow's steps."),
+    "graph": ("orchestrator.cli.inspecting:graph", "Draw a flow's steps."),
     "check": ("orchestrator.check.command:check", "Find misuse of flows, without running the code."),
     "pipeline": ("orchestrator.cli.pipelines:pipeline", "Add, list and validate YAML pipelines."),
     "serve": ("orchestrator.cli.serve:serve", "Serve the HTTP API and the console."),

@@ -1,4 +1,4 @@
-"""The commands that read: `list`, `show`, `history` and `result`."""
+"""The commands that read: `list`, `show`, `history`, `result` and `graph`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from typing import Any
 
 import click
 
+from orchestrator.authoring.definition import Definition
 from orchestrator.cli import views
 from orchestrator.cli.application import pass_flows
 from orchestrator.cli.failures import Failure
 from orchestrator.cli.output import json_option, print_json, print_section, print_table, remark, status
 from orchestrator.cli.parameters import filter_options, filters_in, timeout_option
 from orchestrator.client.reading import Filters
+from orchestrator.display.graph import graph_of, mermaid
 from orchestrator.display.narration import place_of
-from orchestrator.errors import nearest
+from orchestrator.errors import ConfigurationError, DatabaseUnavailable, InvalidInput, SchemaError, UnknownFlow, nearest
 from orchestrator.facade import Orchestrator
 from orchestrator.snapshots import HistoryEntry
 
@@ -137,3 +139,28 @@ def result(flows: Orchestrator, run_id: str, timeout: timedelta | None) -> None:
     Exits with 4 if the run failed, 5 if it was cancelled, 6 if it is paused and 7 if it outlasts --timeout.
     """
     views.wait_for_result(flows, run_id, timeout)
+
+
+@click.command()
+@click.argument("flow")
+@pass_flows
+def graph(flows: Orchestrator, flow: str) -> None:
+    """Print the steps of FLOW as a Mermaid flowchart. FLOW is a flow's name or a saved pipeline's id.
+
+    A flow needs no database. Its jumps are read from its source, so one to a computed name is not drawn.
+    """
+    click.echo(mermaid(graph_of(_definition(flows, flow))))
+
+
+def _definition(flows: Orchestrator, name: str) -> Definition:
+    if name.startswith("pipeline:"):
+        return flows.pipelines.definition(name.removeprefix("pipeline:"))
+    try:
+        return flows.engine.registry.named(name)
+    except UnknownFlow as no_flow:
+        try:
+            return flows.pipelines.definition(name)
+        except (UnknownFlow, InvalidInput):
+            raise UnknownFlow(f"{no_flow} No pipeline has that id either.") from None
+        except (ConfigurationError, DatabaseUnavailable, SchemaError) as error:
+            raise UnknownFlow(f"{no_flow} Pipelines could not be looked up: {error}") from None

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import getpass
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import click
 from rich import progress as bars
@@ -26,98 +24,72 @@ from orchestrator.errors import RunNotFound
 from orchestrator.facade import Orchestrator
 from orchestrator.snapshots import Run
 
-Action = Literal["pause", "resume", "skip", "cancel", "restart"]
-
 _FINAL = ("skip", "cancel", "restart")
 _PREVIEW = 20
 
 
-@dataclass(frozen=True)
-class _Order:
-    flows: Orchestrator
-    action: Action
-    options: dict[str, Any]
-    rate: float | None
-    dry_run: bool
-
-    def on_ids(self, ids: Sequence[str]) -> tuple[BulkReport, list[Run]]:
-        """An id names the run as it is when its turn comes. One refusal stops none of the others."""
-        self.flows.engine.database.check_schema()
-        found, unknown = [], {}
-        for run_id in ids:
-            try:
-                found.append(self.flows.get(run_id))
-            except RunNotFound as error:
-                unknown[run_id] = str(error)
-        if self.dry_run:
-            return BulkReport([run.id for run in found], refused=unknown), found
-        report = self._perform([RunTarget(run.id) for run in found], visible=len(ids) > 1)
-        report.refused.update(unknown)
-        return report, [self.flows.get(report.restarted_as.get(run_id, run_id)) for run_id in report.done]
-
-    def on_matches(self, filters: Filters, *, ask: bool) -> tuple[BulkReport, list[Run]]:
-        """The question is about the runs that match now, and no run that matches later is touched."""
-        targets = actions.select(self.flows.engine, self.action, filters)
-        if self.dry_run:
-            ids = [target.run_id for target in targets]
-            return BulkReport(ids), [self.flows.get(run_id) for run_id in ids[:_PREVIEW]]
-        if ask and targets:
-            confirm(f"{self.action.capitalize()} {counted(len(targets), 'run')}? This cannot be undone.")
-        return self._perform(targets), []
-
-    def _perform(self, targets: Sequence[RunTarget], *, visible: bool = True) -> BulkReport:
-        action = actions.action_named(self.action, **self.options)
-        with _progress(self.action, visible=visible) as advance:
-            return actions.perform_many(self.flows.engine, action, targets, self.rate, advance)
+def _find(flows: Orchestrator, ids: Iterable[str]) -> tuple[list[str], dict[str, str]]:
+    """The ids that name a run, and why each other one is refused."""
+    flows.engine.database.check_schema()
+    found, unknown = [], {}
+    for run_id in dict.fromkeys(text.strip().lower() for text in ids):
+        try:
+            found.append(flows.get(run_id).id)
+        except RunNotFound as error:
+            unknown[run_id] = str(error)
+    return found, unknown
 
 
-@contextmanager
-def _progress(action: Action, *, visible: bool = True) -> Iterator[Callable[[int, int], None]]:
-    """A bar in a terminal; and, if the work is interrupted, how far it came."""
-    screen = console(stderr=True)
-    columns = (bars.TextColumn(action), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
-    hidden = not (visible and screen.is_terminal)
-    bar = bars.Progress(*columns, console=screen, transient=True, redirect_stdout=False, disable=hidden)
-    task = bar.add_task(action, total=None)
-    try:
-        with bar:
-            yield lambda done, total: bar.update(task, completed=done, total=total)
-    except KeyboardInterrupt:
-        if done := int(bar.tasks[0].completed):
-            remark(f"Stopped after {done:,} of {counted(int(bar.tasks[0].total or 0), 'run')}.")
-        raise
+def _perform(
+    flows: Orchestrator, name: str, options: dict[str, Any], targets: Sequence[RunTarget], rate: float | None
+) -> BulkReport:
+    """Shows a bar in a terminal; and, if the work is interrupted, how far it came."""
+    action, screen = actions.action_named(name, **options), console(stderr=True)
+    columns = (bars.TextColumn(name), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
+    hidden = len(targets) < 2 or not screen.is_terminal
+    with bars.Progress(*columns, console=screen, transient=True, redirect_stdout=False, disable=hidden) as bar:
+        task = bar.add_task(name, total=len(targets))
+        try:
+            return actions.perform_many(flows.engine, action, targets, rate, lambda *_: bar.advance(task))
+        except KeyboardInterrupt:
+            bar.stop()
+            if done := int(bar.tasks[0].completed):
+                remark(f"Stopped after {done:,} of {counted(len(targets), 'run')}.")
+            raise
 
 
-def _report(order: _Order, report: BulkReport, runs: list[Run], filters: Filters) -> None:
+def _report(
+    flows: Orchestrator, action: str, report: BulkReport, runs: list[Run], filters: Filters, dry_run: bool
+) -> None:
     if runs:
-        views.print_runs(runs, order.flows.engine.database.now())
+        views.print_runs(runs, flows.engine.database.now())
     for run_id, why in report.refused.items():
         remark(f"Error: {why}" if run_id in why else f"Error: Run {run_id}: {why}")
     matched = counted(len(report.matched), "run")
     if not report.matched:
         if filters:
-            remark_on_no_match(order.flows, filters)
-    elif order.dry_run:
+            remark_on_no_match(flows, filters)
+    elif dry_run:
         more = f" The oldest {len(runs)} are shown; --json names them all." if len(runs) < len(report.matched) else ""
-        remark(f"Would {order.action} {matched}.{more}" if filters else f"Would try to {order.action} {matched}.")
+        remark(f"Would {action} {matched}.{more}" if filters else f"Would try to {action} {matched}.")
     elif report.done or filters:
         refused = f" {len(report.refused):,} refused." if report.refused else ""
-        remark(f"{actions.DONE[order.action].capitalize()} {counted(len(report.done), 'run')}.{refused}")
+        remark(f"{actions.DONE[action].capitalize()} {counted(len(report.done), 'run')}.{refused}")
 
 
-def _operator() -> str | None:
+def login_name() -> str | None:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         return None
 
 
-def _command(action: Action, summary: str, usual: str, *own: Callable[[Any], Any]) -> click.Command:
+def _command(action: str, summary: str, usual: str, *own: Callable[[Any], Any]) -> click.Command:
     @click.argument("ids", nargs=-1, metavar="[ID]...")
     @filter_options
     @click.option("--dry-run", is_flag=True, help="Show the runs, and change nothing.")
     @click.option("--rate", type=per_second, metavar="N[/s|/m|/h]", help="At most this many runs in that time.")
-    @click.option("--by", default=_operator, metavar="NAME", help="Who the history names. By default your login.")
+    @click.option("--by", default=login_name, metavar="NAME", help="Who the history names. By default your login.")
     @click.option("-y", "--yes", is_flag=True, hidden=action not in _FINAL, help="Do not ask first, in a terminal.")
     @json_option
     def command(
@@ -130,16 +102,25 @@ def _command(action: Action, summary: str, usual: str, *own: Callable[[Any], Any
             raise Failure(f"Give ids or filters, not both.{hint}")
         if not ids and not filters:
             raise Failure(f"Name the runs to {action}: give ids, or a filter such as --flow, --step or --error.")
-        order = _Order(current_flows(), action, options, rate, dry_run)
-        if ids:
-            report, runs = order.on_ids(list(dict.fromkeys(run_id.strip().lower() for run_id in ids)))
+        flows = current_flows()
+        # An id names the run as it is when its turn comes. A filter names the runs that match now, and no later ones.
+        found, unknown = _find(flows, ids)
+        targets = actions.select(flows.engine, action, filters) if filters else list(map(RunTarget, found))
+        if dry_run:
+            report = BulkReport([target.run_id for target in targets])
+            shown = found or report.matched[:_PREVIEW]
         else:
-            report, runs = order.on_matches(filters, ask=action in _FINAL and not yes and attended())
+            if filters and targets and action in _FINAL and not yes and attended():
+                confirm(f"{action.capitalize()} {counted(len(targets), 'run')}? This cannot be undone.")
+            report = _perform(flows, action, options, targets, rate)
+            shown = [report.restarted_as.get(run_id, run_id) for run_id in report.done if ids]
+        report.refused.update(unknown)
+        runs = [flows.get(run_id) for run_id in shown]
         if as_json:
             outcome = {"dry_run": dry_run, "matched": report.matched, "done": report.done, "refused": report.refused}
             print_json({**outcome, "runs": [run.masked() for run in runs]} if ids else outcome)
         else:
-            _report(order, report, runs, filters)
+            _report(flows, action, report, runs, filters, dry_run)
         if report.refused:
             raise click.exceptions.Exit(Exit.REFUSED)
 

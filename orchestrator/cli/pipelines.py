@@ -10,15 +10,14 @@ import click
 
 from orchestrator.cli.application import current_flows, pass_flows
 from orchestrator.cli.failures import Exit, Failure
-from orchestrator.cli.operating import _operator
+from orchestrator.cli.operating import login_name
 from orchestrator.cli.output import json_option, print_json, print_table, remark
 from orchestrator.display.text import counted, inert, line
 from orchestrator.facade import Orchestrator
-from orchestrator.pipelines import Fault, json_schema
+from orchestrator.pipelines import json_schema
 from orchestrator.pipelines.naming import id_for
 
-_Found = list[tuple[Path, Fault]]
-
+_FAULT = "{file}:{line}: {message}"
 _files = click.argument(
     "files", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 )
@@ -54,11 +53,11 @@ def add(flows: Orchestrator, files: Sequence[Path], pipeline_id: str | None, as_
         raise Failure("A pipeline on standard input needs --id.")
     texts = [_read(flows, path) for path in files]
     faults, warnings = _check(flows, files, texts)
-    for report in _reports(faults, warnings):
+    for report in (*map(_FAULT.format_map, faults), *warnings):
         remark(report)
     if faults:
         raise Failure(f"Nothing was saved: {counted(len(faults), 'fault')}.")
-    saved = [flows.pipelines.save(id, text, by=_operator(), **settings) for id, text in zip(ids, texts, strict=True)]
+    saved = [flows.pipelines.save(id, text, by=login_name(), **settings) for id, text in zip(ids, texts, strict=True)]
     if as_json:
         print_json([entry.model_dump(exclude={"text"}) for entry in saved])
         return
@@ -75,17 +74,10 @@ def list_pipelines(flows: Orchestrator, as_json: bool) -> None:
     if as_json:
         print_json([entry.model_dump(exclude={"text", "saved_by"}) for entry in saved])
     elif saved:
-        rows = [
-            (
-                entry.id,
-                entry.version,
-                "yes" if entry.active else "no",
-                " ".join(filter(None, (entry.trigger, entry.schedule, entry.schedule and entry.timezone))),
-                entry.updated_at,
-                entry.name,
-            )
-            for entry in saved
-        ]
+        rows = []
+        for each in saved:
+            trigger = " ".join(filter(None, (each.trigger, each.schedule, each.schedule and each.timezone)))
+            rows.append((each.id, each.version, "yes" if each.active else "no", trigger, each.updated_at, each.name))
         print_table(("ID", "VERSION", "ACTIVE", "TRIGGER", "UPDATED", "NAME"), rows)
     else:
         remark("No pipeline has been saved. Use `orchestrator pipeline add FILE`.")
@@ -130,7 +122,7 @@ def delete(flows: Orchestrator, pipeline_id: str) -> None:
 @pass_flows
 def rerun(flows: Orchestrator, job_id: str) -> None:
     """Start a job of the latest version with the inputs of an ended job, and print its id."""
-    click.echo(flows.pipelines.rerun(job_id, by=_operator()).id)
+    click.echo(flows.pipelines.rerun(job_id, by=login_name()).id)
 
 
 @pipeline.command()
@@ -141,11 +133,11 @@ def validate(files: Sequence[Path], as_json: bool) -> None:
     flows = current_flows()
     faults, warnings = _check(flows, files, [_read(flows, path) for path in files])
     if as_json:
-        print_json([{"file": str(path), **fault._asdict()} for path, fault in faults])
-        for report in _reports([], warnings):
+        print_json(faults)
+        for report in warnings:
             remark(report)
     else:
-        for report in _reports(faults, warnings):
+        for report in (*map(_FAULT.format_map, faults), *warnings):
             click.echo(line(report))
         also = f" and {counted(len(warnings), 'warning')}" if warnings else ""
         remark(f"{counted(len(faults), 'fault')}{also} in {counted(len(files), 'file')}.")
@@ -166,17 +158,9 @@ def _read(flows: Orchestrator, path: Path) -> bytes:
     return text
 
 
-def _check(flows: Orchestrator, files: Sequence[Path], texts: Sequence[bytes]) -> tuple[_Found, _Found]:
-    """The faults and the warnings of all the files."""
-    faults: _Found = []
-    warnings: _Found = []
-    for path, text in zip(files, texts, strict=True):
-        findings = flows.pipelines.check(text)
-        faults += [(path, fault) for fault in findings.faults]
-        warnings += [(path, warning) for warning in findings.warnings]
+def _check(flows: Orchestrator, files: Sequence[Path], texts: Sequence[bytes]) -> tuple[list[Any], list[str]]:
+    """The faults of all the files, each with its file, and their warnings as lines."""
+    checked = [(path, flows.pipelines.check(text)) for path, text in zip(files, texts, strict=True)]
+    faults = [{"file": str(path), **fault._asdict()} for path, found in checked for fault in found.faults]
+    warnings = [f"{path}:{each.line}: warning: {each.message}" for path, found in checked for each in found.warnings]
     return faults, warnings
-
-
-def _reports(faults: _Found, warnings: _Found) -> list[str]:
-    reports = [f"{path}:{fault.line}: {fault.message}" for path, fault in faults]
-    return reports + [f"{path}:{warning.line}: warning: {warning.message}" for path, warning in warnings]

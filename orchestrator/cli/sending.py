@@ -11,7 +11,7 @@ import click
 from orchestrator.cli import views
 from orchestrator.cli.application import importing, pass_flows
 from orchestrator.cli.failures import Exit, Failure
-from orchestrator.cli.operating import _operator
+from orchestrator.cli.operating import login_name
 from orchestrator.cli.output import json_option, print_json, remark
 from orchestrator.cli.parameters import duration_or_time, hero_pair, timeout_option
 from orchestrator.cli.values import Values
@@ -130,7 +130,7 @@ def signal(
     given, definition = Values(values), flows.engine.registry.find(reading.load(flows.engine, run_id, state=False))
     awaited = definition.signals.get(name) if definition else None
     payload = given.as_payload(awaited.adapter if awaited else None)
-    sent = flows.signal(run_id, name, payload, dedupe=dedupe, visit=visit, by=_operator())
+    sent = flows.signal(run_id, name, payload, dedupe=dedupe, visit=visit, by=login_name())
     _report(sent, f"Sent {name!r} to run {run_id}.", as_json)
 
 

@@ -76,9 +76,8 @@ def _settle(value: Any, made: Any, place: str) -> Any:
     if isinstance(made, Decimal):
         return value.text
     if type(made) is not float and not value.fits_a_float:
-        raise InvalidInput(
-            f"{place or 'The value'} is a number that would be rounded. Put it in double quotes, as text."
-        )
+        what = place or "The value"
+        raise InvalidInput(f"{what} is a number that would be rounded. Put it in double quotes, as text.")
     return float(value)
 
 

@@ -62,6 +62,10 @@ def of_many(engine: Engine, action: str, runs: Sequence[RunRow]) -> list[str]:
         if undone := len([run for run in runs if run.cleanup.compensable]):
             sentences.append(f"In {counted(undone, 'run')}, the steps that have a compensation are undone.")
         sentences += _failing_parents(engine, runs)
+    compensated = [run for run in runs if action == "restart" and run.cleanup.compensated]
+    if compensated:
+        refused = counted(len(compensated), "run")
+        sentences.append(f"{refused} will be refused: after compensations, a restart needs a step, chosen on its page.")
     return sentences
 
 

@@ -17,18 +17,8 @@ from starlette.responses import Response
 from orchestrator import errors, validation
 from orchestrator.pipelines.errors import InvalidPipeline
 from orchestrator.runtime.engine import log
-from orchestrator.web.console.refusals import is_browsing, refusal_page
+from orchestrator.web.console.refusals import is_browsing, refusal_page, status_of
 from orchestrator.web.console.rendering import path_of
-
-_STATUSES: dict[type[Exception], int] = {
-    errors.RunNotFound: 404,
-    errors.UnknownFlow: 404,
-    errors.InvalidTransition: 409,
-    errors.DuplicateRun: 409,
-    errors.DatabaseUnavailable: 503,
-    errors.SchemaError: 503,
-    errors.ConfigurationError: 503,
-}
 
 
 class LineFault(BaseModel):
@@ -68,7 +58,7 @@ def refusal(request: Request, error: Any) -> Response:
 
 
 def _from_the_engine(request: Request, error: Exception) -> Response:
-    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
+    status, _ = status_of(error)
     more: dict[str, Any] = {}
     if isinstance(error, InvalidPipeline):
         more["faults"] = [fault._asdict() for fault in error.faults]

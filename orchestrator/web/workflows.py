@@ -100,16 +100,11 @@ def _config(saved: SavedPipeline) -> Config:
     return Config(
         workflow_id=saved.id,
         workflow_name=saved.name,
-        version=saved.version,
-        revision=saved.revision,
         trigger=_CODES[saved.trigger],
         scheduler=saved.schedule or "",
-        timezone=saved.timezone,
         active_yn="Y" if saved.active else "N",
-        description=saved.description,
         pipeline=saved.text,
-        created_at=saved.created_at,
-        updated_at=saved.updated_at,
+        **saved.model_dump(include={"version", "revision", "timezone", "description", "created_at", "updated_at"}),
     )
 
 

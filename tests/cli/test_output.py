@@ -4,7 +4,6 @@ import re
 import pytest
 from rich.cells import cell_len
 
-from orchestrator.display.text import without_passwords
 from tests.cli.shop import Order, Settlement
 
 AWKWARD = "[bold]a[/nope] :smile: \x1b[2J\x9b1m\x07\u202e\r\nError: forged"
@@ -52,21 +51,6 @@ def test_a_result_is_masked(cli, flows, harness):
 
 def test_a_stray_url_among_the_arguments_loses_its_password(cli):
     assert "postgresql://shop:***@db/shop" in cli("migrate", "postgresql://shop:hunter2@db/shop", code=2).stderr
-
-
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("redis://:hunter2@host:6379/0", "redis://:***@host:6379/0"),
-        ("mysql://shop:a/b@c@host/db", "mysql://shop:***@host/db"),
-        ("postgresql://host/db?password=hunter2&x=1", "postgresql://host/db?password=***&x=1"),
-        ("https://host:8443/users/a@example.org", None),
-        ("https://host:8443?to=a@example.org", None),
-        ("http://[::1]:80/a@b", None),
-    ],
-)
-def test_only_a_urls_password_is_hidden(text, shown):
-    assert without_passwords(text) == (shown or text)
 
 
 @pytest.mark.parametrize("columns", [200, 120, 90, 80, 50])

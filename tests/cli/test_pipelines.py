@@ -97,3 +97,11 @@ def test_a_real_server_on_every_interface_wants_its_token_and_bounds_a_request(t
             raw.sendall(head.replace("\n", "\r\n").encode())
             assert raw.recv(100).startswith(b"HTTP/1.1 413")
         assert token not in server.logs()
+
+
+def test_a_text_input_keeps_the_spelling_of_a_number(cli, flows, bare_cli, project):
+    text = "inputs: [{name: v, type: string}]\ntasks: [{type: core/pass}]\noutputs: [{name: v, value: '${v}'}]\n"
+    project({"p.yaml": text})
+    flows.pipelines.save("p", text)
+    assert cli.json("start", "p", '{"v": 3.10}')["state"]["inputs"] == {"v": "3.10"}
+    assert json.loads(bare_cli("run", "p.yaml", '{"v": 3.10}').stdout) == {"v": "3.10"}

@@ -1,7 +1,10 @@
 import json
+import sqlite3
+from contextlib import closing
 
 from orchestrator.cli import upkeep
 from tests.cli.shop import Order
+from tests.rig import ROOT
 
 
 def test_repair_sends_lost_messages_again_but_not_in_a_dry_run(cli, flows, harness):
@@ -74,3 +77,16 @@ def test_prune_wants_a_unit_and_asks_a_person(cli, flows, harness, monkeypatch):
 def test_dump_is_json(cli, flows, harness):
     flows.start(Order())
     assert json.loads(cli("dump").stdout) == flows.dump()
+
+
+def test_the_printed_upgrade_turns_the_first_schema_into_the_present_one(cli):
+    whole, upgrade = cli("migrate", "--sql").stdout, cli("migrate", "--sql", "--from", "0001").stdout
+    schemas = []
+    for script in (whole, (ROOT / "tests/compatibility/v0_1_0/sqlite.sql").read_text() + upgrade):
+        with closing(sqlite3.connect(":memory:")) as database:
+            database.executescript(script)
+            schemas.append({" ".join(statement.split()) for statement in database.iterdump()})
+    assert schemas[0] == schemas[1]
+    assert "CREATE" not in cli("migrate", "--sql", "--from", "0002").stdout
+    assert "must be one of '0001', '0002'" in cli("migrate", "--sql", "--from", "1", code=2).stderr
+    assert "goes with --sql" in cli("migrate", "--from", "0001", code=2).stderr

@@ -45,6 +45,15 @@ def test_the_token_opens_every_kind_of_route(remote):
     assert remote.post(RUN, data=FORM, headers=BEARER).status_code == 200
 
 
+@pytest.mark.parametrize("path", ["/login", "/logout"])
+def test_the_address_of_signing_in_leads_to_the_overview(remote, path):
+    browser = {"Accept": "text/html"}
+    assert remote.get(path, headers={**browser, **BEARER}).headers["location"] == "/"
+    assert f'name="next" value="{path}"' in remote.get(path, headers=browser).text
+    reply = remote.post("/login", data={"token": TOKEN, "next": path}, headers=browser, follow_redirects=True)
+    assert (reply.url.path, "<h1>Overview</h1>" in reply.text) == ("/", True)
+
+
 def test_a_browser_signs_in_and_out(remote):
     page = remote.get("/runs?status=paused", headers={"Accept": "text/html"})
     assert (page.status_code, 'value="/runs?status=paused"' in page.text) == (401, True)

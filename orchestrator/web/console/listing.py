@@ -12,9 +12,8 @@ PAGE = 50
 
 
 def filters_of(call: Call) -> dict[str, str]:
-    return {
-        name: validation.name(text, name) for name in browsing.FILTERS if (text := call.query.get(name, "").strip())
-    }
+    texts = {name: call.query.get(name, "").strip() for name in browsing.FILTERS}
+    return {name: validation.name(text, name) for name, text in texts.items() if text}
 
 
 def runs_page(call: Call) -> Response:

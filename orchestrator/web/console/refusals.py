@@ -15,11 +15,17 @@ from orchestrator.web.console.forms import SECRET
 _ERRORS: dict[type[Exception], tuple[int, str]] = {
     errors.RunNotFound: (404, "No such run"),
     errors.UnknownFlow: (404, "Not found"),
+    errors.InvalidTransition: (409, "That did not work"),
+    errors.DuplicateRun: (409, "That did not work"),
     errors.DatabaseUnavailable: (503, "The database cannot be reached"),
     errors.SchemaError: (503, "The database is not ready"),
     errors.ConfigurationError: (503, "The server is set up wrongly"),
-    errors.OrchestratorError: (400, "That did not work"),
 }
+
+
+def status_of(error: Exception) -> tuple[int, str]:
+    """The HTTP status for one of the engine's errors, and the heading of its page."""
+    return next((found for kind, found in _ERRORS.items() if isinstance(error, kind)), (400, "That did not work"))
 
 
 def is_browsing(request: Request) -> bool:
@@ -53,8 +59,7 @@ def refusal_page(
 
 def _explained(error: HTTPException | errors.OrchestratorError) -> tuple[int, str, str]:
     if not isinstance(error, HTTPException):
-        status, heading = next(found for kind, found in _ERRORS.items() if isinstance(error, kind))
-        return status, heading, str(error)
+        return *status_of(error), str(error)
     if error.status_code == 401:
         return 401, "Your session has ended", "Nothing was changed."
     if error.status_code in (404, 405):

@@ -147,6 +147,31 @@ def test_a_skipped_compensation_leaves_its_step_drawn_as_run(console, flows, har
     assert steps(page_of(console, run)) == {"reserve": "ran, not undone", "pay": "failed"}
 
 
+def test_a_bulk_restart_says_that_compensated_runs_will_be_refused(console, flows, harness):
+    run = flows.start(shop.Checkout(order_id=1))
+    harness.advance(5)
+    flows.cancel(run.id)
+    harness.drain()
+    page = console.read("/bulk", action="restart", run=run.id)
+    assert "1 run will be refused" in page
+    assert "1 run refused" in console.post("/bulk", data=hidden(page)).text
+
+
+def test_a_child_that_is_a_celery_task_shows_the_tasks_name(console, flows, harness):
+    @flows.app.task(name="mail.send")
+    def send_mail(): ...
+
+    @flows.register
+    class Mailing(Flow):
+        @step
+        def send(self, ctx):
+            return ctx.spawn([send_mail.s()])
+
+    parent = flows.start(Mailing())
+    harness.drain()
+    assert "Task mail.send" in words(page_of(console, flows.runs(parent=parent.id)[0]))
+
+
 def test_a_bulk_action_that_loses_the_database_tells_what_it_did_and_can_go_on(console, flows, monkeypatch):
     ids = sorted(run.id for run in flows.start_many([shop.Haggle() for _ in range(4)]))
     page, check = console.read("/bulk", action="cancel"), RunTarget.check

@@ -117,7 +117,11 @@ def second_approval(flows, harness):
 
 def pause(flows, harness):
     run_id = rested(flows, harness, shop.Haggle())
-    form = run_form(flows, run_id, "Pause", "paused", "resumed by", ("Reason", "On hold"))
+    return resuming(flows, run_id, run_form(flows, run_id, "Pause", "paused", "resumed by", ("Reason", "On hold")))
+
+
+def resuming(flows, run_id, form):
+    """Someone resumes the run after each pause, so that an old form could pause it again."""
 
     def times():
         if flows.get(run_id).status == "paused":
@@ -169,6 +173,30 @@ def bulk(flows, harness):
     )
 
 
+def bulk_form(flows, run_id, action, outcome, typed=None):
+    path, sender = f"/bulk?action={action.lower()}", f"{action} 1 run"
+    return Form(
+        path, lambda page: button(page, sender), lambda: outcomes(flows, run_id, outcome), "1 run refused", typed
+    )
+
+
+def bulk_pause(flows, harness):
+    run_id = rested(flows, harness, shop.Haggle())
+    return resuming(flows, run_id, bulk_form(flows, run_id, "Pause", "paused", ("Reason", "On hold")))
+
+
+def bulk_skip(flows, harness):
+    return bulk_form(flows, rested(flows, harness, shop.Wire()), "Skip", "skipped")
+
+
+def bulk_cancel(flows, harness):
+    return bulk_form(flows, rested(flows, harness, shop.Haggle()), "Cancel", "cancelled", ("Reason", "A duplicate"))
+
+
+def bulk_restart(flows, harness):
+    return bulk_form(flows, rested(flows, harness, shop.Payout()), "Restart", "restarted")
+
+
 def new_pipeline(flows, harness):
     def fill(page):
         page.get_by_role("textbox", name="Id").fill("p")
@@ -196,6 +224,13 @@ def turn_off(flows, harness):
     return pipeline_form(flows, fill, lambda: int(not flows.pipelines.get("p").active), "changed")
 
 
+def turn_on(flows, harness):
+    fill = dialog("Turn on", "Turn on pipeline")
+    form = pipeline_form(flows, fill, lambda: int(flows.pipelines.get("p").active), "changed")
+    flows.pipelines.set_active("p", False)
+    return form
+
+
 def delete(flows, harness):
     return pipeline_form(flows, dialog("Delete", "Delete pipeline"), lambda: 1 - len(flows.pipelines.list()), "no pipe")
 
@@ -210,8 +245,9 @@ def start_job(flows, harness):
 FULL_ONLY = [pytest.mark.full_size, pytest.mark.skipif(os.environ.get("FULL") != "1", reason="needs FULL=1")]
 FORMS = [second_approval, resume, bulk, save] + [
     pytest.param(form, marks=FULL_ONLY)
-    for form in (signal, pause, skip, cancel, restart, rerun, new_pipeline, turn_off, delete, start_job)
+    for form in (signal, pause, skip, cancel, restart, rerun, new_pipeline, turn_off, turn_on, delete, start_job)
 ]
+FORMS += [pytest.param(form, marks=FULL_ONLY) for form in (bulk_pause, bulk_skip, bulk_cancel, bulk_restart)]
 
 
 def filled(page, form):

@@ -2,13 +2,20 @@ import itertools
 import random
 import re
 
+import pytest
 from click.testing import CliRunner
 
-from orchestrator import Flow, step
+from orchestrator import Flow, Orchestrator, step
 from orchestrator.cli import main
 from orchestrator.display.drawing import Mark, draw
 from orchestrator.display.graph import END, START, Graph, Node, graph_of, mermaid
+from orchestrator.testing import Harness
 from tests.web.console import shop
+
+
+@pytest.fixture
+def flows():
+    return shop.register(Orchestrator())
 
 
 def graph_command(flows, name):
@@ -39,11 +46,11 @@ def test_the_command_prints_mermaid_without_a_database(flows, tmp_path, monkeypa
     ]
 
 
-def test_the_command_draws_a_pipeline_and_suggests_a_name(flows, harness):
-    flows.pipelines.save("orders", shop.PIPELINE)
-    drawn = graph_command(flows, "orders").stdout
+def test_the_command_draws_a_pipeline_and_suggests_a_name(flows):
+    with Harness(flows):
+        flows.pipelines.save("orders", shop.PIPELINE)
+        drawn, mistyped = graph_command(flows, "orders").stdout, graph_command(flows, "Chekout")
     assert 'n3["Announce"]' in drawn and 'n2 -. "case" .-> n3' in drawn and "n2 --> n4" in drawn
-    mistyped = graph_command(flows, "Chekout")
     assert mistyped.exit_code == 2 and "Did you mean 'Checkout'?" in mistyped.stderr
 
 
