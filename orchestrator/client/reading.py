@@ -17,7 +17,7 @@ from orchestrator.machine.decide import decide
 from orchestrator.machine.inputs import Delivered
 from orchestrator.runtime import stalls
 from orchestrator.runtime.engine import Engine
-from orchestrator.runtime.transactions import Writing, started_here, viewing
+from orchestrator.runtime.transactions import UnitOfWork, started_here, viewing
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.validation import one_of, whole
 from orchestrator_stores.enums import InboxKind, Status
@@ -59,7 +59,7 @@ def load(engine: Engine, run_id: Any, *, state: bool = True) -> RunRow:
     return run
 
 
-def as_left(engine: Engine, unit: Writing, run_id: str) -> RunRow | None:
+def as_left(engine: Engine, unit: UnitOfWork, run_id: str) -> RunRow | None:
     """The run with its state, as it will be once the actions that the caller's transaction holds are delivered."""
     run = unit.latest(lambda connection: checkpoints.read(connection, run_id, state=True))
     if run is None or not unit.joined:

@@ -18,7 +18,7 @@ from orchestrator.machine import position
 from orchestrator.runtime import delivery
 from orchestrator.runtime.current import step_of
 from orchestrator.runtime.engine import Engine, log
-from orchestrator.runtime.transactions import Writing, schema_map_of, writing
+from orchestrator.runtime.transactions import UnitOfWork, schema_map_of, writing
 from orchestrator.validation import whole
 from orchestrator_stores.columns import digest
 from orchestrator_stores.enums import InboxKind
@@ -187,7 +187,7 @@ def publish(engine: Engine, name: str, payload: Any, key: Any, dedupe: Any, sess
     return event_id is not None
 
 
-def _renew(engine: Engine, unit: Writing, token: str) -> int | None:
+def _renew(engine: Engine, unit: UnitOfWork, token: str) -> int | None:
     """A repeat counts if the first event expired without reaching a run. Returns its id in that case."""
     now = engine.database.now()
     before = now - timedelta(seconds=engine.settings.keep_events)

@@ -22,7 +22,7 @@ from orchestrator.runtime import delivery, publishing, restarts
 from orchestrator.runtime.current import step_of
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.new_runs import new_run
-from orchestrator.runtime.transactions import Writing, schema_map_of, viewing, writing
+from orchestrator.runtime.transactions import UnitOfWork, schema_map_of, viewing, writing
 from orchestrator.validation import one_of, whole
 from orchestrator_stores.application import schema_maps
 from orchestrator_stores.columns import digest
@@ -100,7 +100,9 @@ def start(
         return _insert_once(engine, unit, new, fields, policy, token)
 
 
-def _insert_once(engine: Engine, unit: Writing, new: NewRun, fields: dict[str, Any], policy: str, token: str) -> RunRow:
+def _insert_once(
+    engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any], policy: str, token: str
+) -> RunRow:
     """Start a run, unless an earlier start with this token gave one that is still stored."""
     run_id = validation.new_run_id()
     while True:
@@ -121,7 +123,7 @@ def _insert_once(engine: Engine, unit: Writing, new: NewRun, fields: dict[str, A
 
 
 def _insert_for_token(
-    engine: Engine, unit: Writing, new: NewRun, fields: dict[str, Any], policy: str, token: str
+    engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any], policy: str, token: str
 ) -> RunRow:
     """A refusal frees the token, since the caller may go on with its transaction."""
     try:
@@ -131,7 +133,7 @@ def _insert_for_token(
         raise
 
 
-def _insert(engine: Engine, unit: Writing, new: NewRun, fields: dict[str, Any], policy: str) -> RunRow:
+def _insert(engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any], policy: str) -> RunRow:
     now = engine.database.now()
     if policy == "allow":
         run = _new_run(engine, new, now, **fields)
@@ -172,7 +174,7 @@ def _insert(engine: Engine, unit: Writing, new: NewRun, fields: dict[str, Any], 
     return run
 
 
-def _ended_by_caller(engine: Engine, unit: Writing, runs: Sequence[RunRow]) -> bool:
+def _ended_by_caller(engine: Engine, unit: UnitOfWork, runs: Sequence[RunRow]) -> bool:
     """Whether these runs will all have ended once the actions in the caller's transaction take effect."""
     if not unit.joined:
         return False
@@ -192,7 +194,7 @@ def _keep_hidden(engine: Engine, runs: Sequence[RunRow]) -> None:
         step.secrets.pass_on(runs)
 
 
-def _announce_later(engine: Engine, unit: Writing, runs: Sequence[RunRow]) -> None:
+def _announce_later(engine: Engine, unit: UnitOfWork, runs: Sequence[RunRow]) -> None:
     def announce() -> None:
         # A savepoint may have undone the start, and PostgreSQL answers COMMIT by rolling back a failed transaction.
         if unit.joined:

@@ -18,7 +18,7 @@ from orchestrator_stores.runs import checkpoints
 T = TypeVar("T")
 
 
-class Writing:
+class UnitOfWork:
     """The connection that a call uses. Calling it does what must follow the commit."""
 
     def __init__(self, engine: Engine, connection: sa.Connection, *, joined: bool) -> None:
@@ -85,12 +85,12 @@ def schema_map_of(engine: Engine, session: Any, hero: Any = None) -> str | None:
 def started_here(engine: Engine, run_id: str) -> bool:
     """Whether the transaction that calls join without being asked to, such as Django's, has started this run."""
     return any(
-        isinstance(unit, Writing) and run_id in unit.started for unit in engine.integration.pending(engine.database)
+        isinstance(unit, UnitOfWork) and run_id in unit.started for unit in engine.integration.pending(engine.database)
     )
 
 
 @contextmanager
-def viewing(engine: Engine, session: Any) -> Iterator[Writing]:
+def viewing(engine: Engine, session: Any) -> Iterator[UnitOfWork]:
     """Where a read is made: in the caller's transaction if that is given or may hold writes, else apart from any."""
     step = step_of(engine)
     if session is not None or engine.integration.pending(engine.database) or (step and step.transaction.used):
@@ -98,23 +98,23 @@ def viewing(engine: Engine, session: Any) -> Iterator[Writing]:
             yield unit
     else:
         with engine.database.connect() as connection:
-            yield Writing(engine, connection, joined=False)
+            yield UnitOfWork(engine, connection, joined=False)
 
 
 @contextmanager
-def writing(engine: Engine, session: Any, hero: Any = None, *, one_statement: bool = False) -> Iterator[Writing]:
+def writing(engine: Engine, session: Any, hero: Any = None, *, one_statement: bool = False) -> Iterator[UnitOfWork]:
     database = engine.database
     if session is None:
         session = implied_session(engine, hero)
     with engine.integration.join(database, session, hero) as joined:
         if joined:
             off_the_loop(database.now)
-            unit = Writing(engine, joined.connection, joined=True)
+            unit = UnitOfWork(engine, joined.connection, joined=True)
             yield unit
             if unit.actions:
                 joined.after_commit(unit)
             return
     with database.connect() if one_statement else database.transaction() as connection:
-        unit = Writing(engine, connection, joined=False)
+        unit = UnitOfWork(engine, connection, joined=False)
         yield unit
     unit()

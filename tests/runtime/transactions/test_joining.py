@@ -122,7 +122,7 @@ def test_a_run_can_be_signalled_in_the_transaction_that_starts_it(flows, shop, c
 def test_a_commit_whose_process_dies_before_dispatching_is_still_carried_out(flows, h, shop, engine, monkeypatch):
     waiting = shop.waiting()
     with monkeypatch.context() as dying, engine.begin() as connection:
-        dying.setattr("orchestrator.runtime.transactions.Writing.__call__", lambda unit: None)
+        dying.setattr("orchestrator.runtime.transactions.UnitOfWork.__call__", lambda unit: None)
         started = flows.start(shop.Checkout(), session=connection)
         flows.signal(waiting.id, "paid", session=connection)
     assert h.messages == []
