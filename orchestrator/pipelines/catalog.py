@@ -15,6 +15,7 @@ from orchestrator import validation
 from orchestrator.authoring.definition import Definition, NewRun
 from orchestrator.authoring.timetables import Schedule
 from orchestrator.client import reading, starting
+from orchestrator.client.targets import RunTarget
 from orchestrator.client.views import snapshot
 from orchestrator.durations import Duration
 from orchestrator.errors import InvalidInput, InvalidTransition, UnknownFlow, nearest
@@ -215,11 +216,11 @@ class Pipelines:
         )
 
     def rerun(
-        self, job_id: str, *, expect_revision: str | None = None, by: str | None = None, once: bool = False
+        self, job_id: str, *, expect_revision: str | None = None, by: str | None = None, seen: RunTarget | None = None
     ) -> Run:
         """Start a job of the latest version with an ended job's inputs, hero, key and context.
 
-        With `once`, a job that has been restarted or rerun before is refused.
+        With `seen`, it is refused if someone has acted on the job since the caller looked at it.
         """
         old = reading.load(self.engine, job_id)
         if not naming.is_job(old.flow):
@@ -233,7 +234,7 @@ class Pipelines:
         with self.engine.database.connect() as connection:
             check_unchanged(connection, row, None, expect_revision)
         new = self._new_job(row, JobCodec(self.engine).load(old.state or "", old.version).inputs, 0)
-        return snapshot(reruns.rerun(self.engine, old, new, validation.actor(by), once=once))
+        return snapshot(reruns.rerun(self.engine, old, new, validation.actor(by), seen))
 
     def seed(self, id: str, inputs: Mapping[str, Any] | None = None, *, depth: int = 0) -> NewRun:
         """A job that has not started, for `ctx.spawn`, `flows.start_many` or `flows.astart`.

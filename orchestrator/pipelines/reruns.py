@@ -9,15 +9,15 @@ from orchestrator.authoring.definition import NewRun
 from orchestrator.authoring.hidden_values import Secrets
 from orchestrator.client import starting
 from orchestrator.client.reading import not_found
-from orchestrator.errors import InvalidTransition
+from orchestrator.client.targets import RunTarget
 from orchestrator.runtime import restarts
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.transactions import writing
 from orchestrator_stores.records import INHERITED, RunRow
-from orchestrator_stores.runs import checkpoints, queries
+from orchestrator_stores.runs import checkpoints
 
 
-def rerun(engine: Engine, old: RunRow, new: NewRun, by: str | None, *, once: bool) -> RunRow:
+def rerun(engine: Engine, old: RunRow, new: NewRun, by: str | None, seen: RunTarget | None) -> RunRow:
     """Start `new` with the old job's hero, key, context and queue, and link the two in their histories."""
     new = replace(new, queue=old.options.overrides.queue, priority=old.priority)
     fields = {name: getattr(old, name) for name in (*INHERITED, "hero_type", "hero_id", "run_key")}
@@ -29,8 +29,8 @@ def rerun(engine: Engine, old: RunRow, new: NewRun, by: str | None, *, once: boo
         # The lock keeps a second rerun, and pruning, waiting. A caller's transaction may lock no run.
         if not unit.joined and checkpoints.lock(unit.connection, old.id) is None:
             raise not_found(old.id)
-        if once and queries.was_restarted(unit.connection, old.id):
-            raise InvalidTransition(f"Job {old.id} has been run again already.")
+        if seen:
+            seen.check(unit.connection, old)
         run = starting._insert(engine, unit, new, fields, "reject" if old.options.exclusive else "allow")
         checkpoints.record(unit.connection, restarts.notes(old, run, by))
     return run

@@ -76,9 +76,9 @@ def test_an_empty_list_is_no_error_and_suggests_the_nearest_name(cli, runs):
     [
         (["--status", "pased"], "Did you mean 'paused'?"),
         (["--status", ""], "is not a status"),
-        (["--since", "12"], "is not a duration"),
+        (["--since", "12"], "has no unit"),
         (["--since", "2030-13-01"], "is not a time"),
-        (["--since", "999999999w"], "longer than 100 years"),
+        (["--since", "999999999w"], "limit of 100 years"),
         (["--group-by", "steps"], "Did you mean 'step'?"),
         (["--group-by", "step", "-q"], "neither --after nor --quiet"),
         (["--hero", "7"], "TYPE:ID"),
