@@ -9,27 +9,23 @@ from typing import Any, TypeVar, cast
 
 import click
 
+from orchestrator import durations
 from orchestrator.client.reading import Filters
 from orchestrator.errors import nearest
 from orchestrator_stores.enums import ENDED, LIVE, Status
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
-_PART = rf"({_NUMBER})({'|'.join(_SECONDS)})"
-_LONGEST = timedelta(days=36_500)
 _STATUSES = {**{status.value: (status,) for status in Status}, "live": LIVE, "ended": ENDED}
 
 
 def duration(text: str) -> timedelta:
-    """A unit is required: `--older-than 30` may mean days, and as seconds would delete nearly everything."""
-    if not re.fullmatch(f"(?:{_PART})+", text):
-        raise click.BadParameter(f"{text!r} is not a duration. Write it as in 90s, 15m, 1h30m, 30d or 2w.")
-    seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_PART, text))
-    if seconds > _LONGEST.total_seconds():
-        raise click.BadParameter(f"{text!r} is longer than 100 years.")
-    return timedelta(seconds=seconds)
+    try:
+        return durations.parse(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
 
 
 def seconds_or_duration(text: str) -> timedelta:

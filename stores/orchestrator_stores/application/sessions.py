@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import re
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from sqlalchemy.orm import Session
 from orchestrator_stores.application import isolation, lent_engines, schema_maps
 from orchestrator_stores.application.callers import log
 from orchestrator_stores.columns import MYSQL
+from orchestrator_stores.db.connections import sqlite_has_begun
 from orchestrator_stores.db.database import Database
 from orchestrator_stores.db.outages import is_outage
 from orchestrator_stores.records import RunRow, Transition
@@ -26,12 +28,17 @@ _END_TAGGED_BACKENDS = sa.text(
 )
 _TAG = sa.text("SELECT set_config('application_name', :tag, true), current_setting('transaction_isolation')")
 _READ_SETTINGS = "SELECT current_setting('role') AS role, current_setting('search_path') AS search_path"
-_RESTORE_SETTINGS = sa.text("SELECT set_config('role', :role, :local), set_config('search_path', :search_path, :local)")
+_RESTORE_SETTINGS = "SELECT set_config('role', :role, {local}), set_config('search_path', :search_path, {local})"
 # One statement whose only effect is a setting that ends with the transaction.
 LOCAL_SETTING = re.compile(
     r"\s*(SET\s+LOCAL\s[^;]*|SELECT\s+set_config\(([^;()]|\(\w+\))*,\s*true\s*\))[\s;]*\Z", re.IGNORECASE
 )
-_SESSION_SETTING = re.compile(r"\s*(USE|SET(?!\s+(LOCAL|CONSTRAINTS|TRANSACTION)\b))\s", re.IGNORECASE)
+_COMMENT = re.compile(r"/\*.*?\*/|--[^\n]*", re.DOTALL)
+_SESSION_SETTING = re.compile(
+    r"(^|;)\s*(USE|SET(?!\s+(LOCAL|CONSTRAINTS|TRANSACTION)\b))\s"
+    r"|\bset_config\s*\((?!([^;()]|\(\w+\))*,\s*true\s*\))",
+    re.IGNORECASE,
+)
 _SQLITE_READ = re.compile(r"\s*(SELECT|PRAGMA|BEGIN)\b", re.IGNORECASE)
 _MARK = "orchestrator_step"
 
@@ -56,10 +63,6 @@ class _StepSession(Session):
         """Leaves the session open: `with ctx.session:` must not drop the writes that it holds."""
 
 
-def _call(action: Callable[[], Any]) -> Any:
-    return action()
-
-
 class StepTransaction:
     """Opens on first use.
 
@@ -72,7 +75,7 @@ class StepTransaction:
         database: Database,
         run: RunRow,
         refuse: Callable[[str], Exception],
-        run_blocking: Callable[[Callable[[], Any]], Any] = _call,
+        run_blocking: Callable[[Callable[[], Any]], Any] = operator.call,
     ) -> None:
         self._database = database
         self._run = run
@@ -87,6 +90,7 @@ class StepTransaction:
         self._has_snapshot = False  # it cannot write a row that someone else has changed since it began
         self._settings: dict[str, Any] | None = None  # PostgreSQL's role and search_path before `set_up`
         self._setting_up = False
+        self._mentions_search_path = False
         self._altered = False  # the connection may keep a setting of this run's, so no other run may get it
 
     @staticmethod
@@ -159,8 +163,10 @@ class StepTransaction:
         elif self._session is not None:
             self._session.used = True
         if not self._database.is_sqlite:
-            if _SESSION_SETTING.match(statement):
+            if _SESSION_SETTING.search(_COMMENT.sub(" ", statement)):
                 self._altered = True
+            if "search_path" in statement.lower():
+                self._mentions_search_path = True
         # The driver begins only before statements that it recognises, and would commit `WITH ... UPDATE` at once.
         elif self._root and not cursor.connection.in_transaction and not _SQLITE_READ.match(statement):
             connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -175,8 +181,7 @@ class StepTransaction:
         """Whether the step holds SQLite's only write lock, so that any other write would wait for it."""
         if not self._database.is_sqlite or self.connection is None or self.connection.invalidated:
             return False
-        raw: Any = self.connection.connection.driver_connection
-        return bool(raw.in_transaction)
+        return sqlite_has_begun(self.connection)
 
     @property
     def blocks_run_writes(self) -> bool:
@@ -230,7 +235,9 @@ class StepTransaction:
         connection = self.connection
         assert connection is not None
         lent_engines.remove_error_handlers(connection)
-        ours = schema_maps.for_library(self._database, qualified=self.set_up is not None or self._altered)
+        ours = schema_maps.of_bind(self._database.target)
+        if self.set_up is not None or self._altered or self._mentions_search_path:
+            ours = schema_maps.for_library(self._database)
         if ours != schema_maps.of_bind(connection):
             connection.execution_options(schema_translate_map=ours)
         if self._settings is not None:
@@ -288,7 +295,7 @@ def read_settings(connection: sa.Connection) -> dict[str, Any] | None:
 
 def restore_settings(connection: sa.Connection, settings: dict[str, Any], *, local: bool) -> None:
     """Put back what `read_settings` returned: with `local`, until the transaction ends."""
-    connection.execute(_RESTORE_SETTINGS, {**settings, "local": local})
+    connection.execute(sa.text(_RESTORE_SETTINGS.format(local=local)), settings)
 
 
 def mark(connection: sa.Connection) -> None:

@@ -8,6 +8,7 @@ import pytest
 from celery import Celery
 
 from orchestrator import Orchestrator
+from orchestrator.client.targets import RunTarget
 from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, UnknownFlow
 from orchestrator.pipelines import PipelineChanged
 from orchestrator.testing import Harness
@@ -123,13 +124,14 @@ def test_a_rerun_gives_the_latest_version_the_jobs_inputs_and_key(flows, catalog
         catalog.rerun(old.id)
     h.speedrun(old.id)
     catalog.save("job", giving("new ${n}"))
-    new = catalog.rerun(old.id, by="ops", once=True)
+    seen = RunTarget(old.id, last_entry=0)
+    new = catalog.rerun(old.id, by="ops", seen=seen)
     with pytest.raises(DuplicateRun):
         catalog.rerun(old.id)
     new = h.speedrun(new.id)
     assert (new.result, new.key, new.context) == ({"value": "new 7"}, "order-7", {"tenant": "a"})
-    with pytest.raises(InvalidTransition, match="already"):
-        catalog.rerun(old.id, once=True)
+    with pytest.raises(InvalidTransition, match="has been restarted by ops"):
+        catalog.rerun(old.id, seen=seen)
     catalog.save("job", "inputs: [{name: region, required: true}]\n" + giving(1))
     with pytest.raises(InvalidInput, match="'region': it is required"):
         catalog.rerun(old.id)
