@@ -59,7 +59,7 @@ def test_a_child_forked_while_a_sweep_hangs_has_its_own_connection_and_no_held_l
     database.close()
 
 
-def test_an_applications_engine_lends_its_setup_but_not_its_limit_or_its_connections(postgres_url):
+def test_an_applications_engine_lends_its_setup_but_not_its_connections(postgres_url):
     lender = sa.create_engine(
         postgres_url, pool_size=1, max_overflow=0, pool_timeout=1, connect_args={"application_name": "shop"}
     )
