@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from orchestrator import courier, names, payloads
@@ -14,7 +15,7 @@ from orchestrator.machine import position
 from orchestrator.options import Signal, whole
 from orchestrator.reading import not_found, run_id_of
 from orchestrator.state import encode_payload
-from orchestrator.writing import schema_map_of, step_of, writing
+from orchestrator.writing import Writing, schema_map_of, step_of, writing
 from orchestrator_stores import checkpoints, events, inbox
 from orchestrator_stores.columns import digest
 from orchestrator_stores.records import Letter, Post, RunRow
@@ -175,9 +176,21 @@ def publish(engine: Engine, name: str, payload: Any, key: Any, dedupe: Any, sess
     with writing(engine, session, one_statement=True) as unit:
         info = _payload_info(engine, payload, text)
         event_id = events.add(unit.connection, name, key, text, dedupe, engine.database.now(), info, schema_map)
+        if event_id is None and key is not None and dedupe is not None:
+            event_id = _renew(engine, unit, events.token(name, key, dedupe, schema_map))
         if event_id is not None:
             unit.after_commit(lambda: courier.broadcast(engine, event_id))
     return event_id is not None
+
+
+def _renew(engine: Engine, unit: Writing, token: str) -> int | None:
+    """A repeat counts if the first event expired without reaching a run. Returns its id in that case."""
+    now = engine.database.now()
+    before = now - timedelta(seconds=engine.settings.keep_events)
+    event_id = unit.committed(lambda connection: events.expired(connection, token, before))
+    if event_id is not None and events.renew(unit.connection, event_id, before, now):
+        return event_id
+    return None
 
 
 @functools.lru_cache(maxsize=256)

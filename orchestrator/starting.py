@@ -17,7 +17,7 @@ from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, n
 from orchestrator.flow import Flow
 from orchestrator.machine.outside import replacement
 from orchestrator.options import one_of, whole
-from orchestrator.reading import not_found
+from orchestrator.reading import as_left, not_found
 from orchestrator.seeding import new_run
 from orchestrator.snapshots import snapshot
 from orchestrator.state import FlowCodec
@@ -110,14 +110,21 @@ def _insert_once(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, An
             return first
         if taken_by and starts.repoint(unit.connection, token, taken_by, run_id):
             break
-    try:
-        run = _insert(engine, unit, seed, {**fields, "id": run_id}, policy)
-    except (DuplicateRun, InvalidInput):  # the caller may go on with its transaction
-        starts.remove(unit.connection, token, run_id)
-        raise
+    run = _insert_for_token(engine, unit, seed, {**fields, "id": run_id}, policy, token)
     if run.id != run_id:  # "ignore" found a live run, and a repeat must give that one too
         starts.repoint(unit.connection, token, run_id, run.id)
     return run
+
+
+def _insert_for_token(
+    engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], policy: str, token: str
+) -> RunRow:
+    """A refusal frees the token, since the caller may go on with its transaction."""
+    try:
+        return _insert(engine, unit, seed, fields, policy)
+    except (DuplicateRun, InvalidInput):
+        starts.remove(unit.connection, token, fields["id"])
+        raise
 
 
 def _insert(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], policy: str) -> RunRow:
@@ -138,6 +145,12 @@ def _insert(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], p
             _announce_later(engine, unit, [run])
             return run
         rivals = unit.latest(find_rivals)
+    if policy != "replace" and _ended_by_caller(engine, unit, rivals):
+        # They end only with the commit, so the new run waits for them, unless the caller has started one already.
+        if own := [rival for rival in find_rivals(unit.connection) if not unit.is_committed(rival.id)]:
+            rivals = own
+        else:
+            policy = "replace"
     if policy == "ignore":
         return rivals[-1]
     if policy == "reject":
@@ -153,6 +166,14 @@ def _insert(engine: Engine, unit: Writing, seed: Seed, fields: dict[str, Any], p
     _announce_later(engine, unit, [run])
     unit.after_commit(lambda: courier.deliver(engine, [rival.id for rival in rivals]))
     return run
+
+
+def _ended_by_caller(engine: Engine, unit: Writing, runs: Sequence[RunRow]) -> bool:
+    """Whether these runs will all have ended once the actions in the caller's transaction take effect."""
+    if not unit.joined:
+        return False
+    afterwards = (as_left(engine, unit, run.id) for run in runs)
+    return all(run is not None and run.status.ended for run in afterwards)
 
 
 def _new_run(engine: Engine, seed: Seed, now: datetime, **fields: Any) -> RunRow:
@@ -207,8 +228,12 @@ def restart(
     """`check` may refuse the restart, once no other can be under way."""
     with viewing(engine, session) as view:
         old = view.latest(lambda connection: checkpoints.read(connection, run_id, state=True))
-    if old is None:
-        raise not_found(run_id)
+        if old is None:
+            raise not_found(run_id)
+        if not old.status.ended and _ended_by_caller(engine, view, [old]):
+            raise InvalidTransition(
+                f"Run {old.id} may move on until this transaction ends. Restart it after the commit."
+            )
     if not old.status.ended:
         raise InvalidTransition(f"Cannot restart run {old.id}: it is {old.status}. Resume it, or cancel it first.")
     if old.compensated and step is None:
@@ -231,10 +256,16 @@ def restart(
         # The lock keeps a second restart, and pruning, waiting. A caller's transaction may lock no run.
         if not unit.joined and checkpoints.lock(unit.connection, old.id) is None:
             raise not_found(old.id)
+        token = digest("restart", old.id, str(lineage.count_restarts(unit.connection, old.id)), None)
         if check:
             check(unit.connection, old)
         attempted = bool(unit.latest(lambda connection: lineage.attempted(connection, [old])))
         fields = restarts.fields_after(old, plan, step and spec.name, attempted)
-        run = _insert(engine, unit, restarts.seed_of(old, plan, state), fields, "reject" if old.exclusive else "allow")
+        # Of two restarts that cannot see each other, as in callers' transactions, the token lets one through.
+        fields["id"] = names.new_run_id()
+        if not starts.add(unit.connection, token, fields["id"]):
+            raise InvalidTransition(f"Run {old.id} has been restarted by someone in the meantime. Look at it again.")
+        policy = "reject" if old.exclusive else "allow"
+        run = _insert_for_token(engine, unit, restarts.seed_of(old, plan, state), fields, policy, token)
         checkpoints.record(unit.connection, restarts.notes(old, run, by))
     return run

@@ -42,6 +42,7 @@ _ROUTED = events.update().where(_THIS).values(state="routed", **_NO_PAYLOAD)
 _KEPT = (
     events.update().where(_THIS).values(state=sa.bindparam("new_state"), takers=sa.func.coalesce(events.c.takers, 0))
 )
+_UNTAKEN = sa.or_(events.c.state == "kept", sa.and_(events.c.state == "routed", events.c.takers == 0))
 _NEWEST_RUN = sa.select(sa.func.max(runs.c.id)).scalar_subquery()
 _FIRST_KEPT = {
     True: _KEPT.values(last_run_id=_NEWEST_RUN, routed_at=ServerTime()),
@@ -87,6 +88,12 @@ def tenant_of(schema_map: str | None) -> str | None:
     return None if schema_map in (None, NO_MAP) else digest(schema_map)
 
 
+def token(name: str, key: str | None, dedupe: str, schema_map: str | None) -> str:
+    """What stands for a publisher's `dedupe` in the table."""
+    tenant = tenant_of(schema_map)
+    return digest(name, key, dedupe, tenant) if tenant else digest(name, key, dedupe)
+
+
 def add(
     connection: sa.Connection,
     name: str,
@@ -98,22 +105,33 @@ def add(
     schema_map: str | None = None,
 ) -> int | None:
     """The new event's id, or None for a repeated `dedupe`."""
-    tenant = tenant_of(schema_map)
-    if dedupe is not None:
-        dedupe = digest(name, key, dedupe, tenant) if tenant else digest(name, key, dedupe)
     values = {
-        "tenant": tenant,
+        "tenant": tenant_of(schema_map),
         "name": name,
         "event_key": key,
         "topic": topic(name, key),
         "payload": payload,
         "payload_info": payload_info,
-        "dedupe": dedupe,
+        "dedupe": None if dedupe is None else token(name, key, dedupe, schema_map),
         "state": "new",
         "created_at": now,
     }
     event_id: int | None = insert_unless_duplicate(connection, events, values)
     return event_id
+
+
+def expired(connection: sa.Connection, dedupe_token: str, before: datetime) -> int | None:
+    """The id of the keyed event with this token, if it was published before then and no run has taken it."""
+    query = sa.select(events.c.id).where(events.c.dedupe == dedupe_token, _UNTAKEN, events.c.created_at < before)
+    event_id: int | None = connection.scalar(query)
+    return event_id
+
+
+def renew(connection: sa.Connection, event_id: int, before: datetime, now: datetime) -> bool:
+    """Publish an expired event again. It stays one event, so an older run that is still owed it gets it once."""
+    still_expired = events.update().where(events.c.id == event_id, _UNTAKEN, events.c.created_at < before)
+    anew = still_expired.values(state="new", created_at=now, routed_at=None, last_run_id=None)
+    return bool(connection.execute(anew).rowcount)
 
 
 def route(database: Database, event_id: int) -> list[str]:
@@ -172,11 +190,11 @@ def waiting_otherwise(
 
 
 def needed_since(connection: sa.Connection, now: datetime, keep: timedelta) -> datetime:
-    """The time of the oldest event that a live run, or one that starts now, may still be owed."""
+    """The time of the oldest event that a live run, a restart or a run that starts now may still be owed."""
     # Ids are in the order of time. One statement, so that no run is missed as it moves between statuses.
     oldest = [
         sa.select(runs.c.created_at).where(runs.c.status == status.value).order_by(runs.c.id).limit(1).scalar_subquery()
-        for status in LIVE
+        for status in (*LIVE, Status.FAILED, Status.CANCELLED)
     ]
     starts = [time for time in connection.execute(sa.select(*oldest)).one() if time is not None]
     return min([now, *starts]) - keep
@@ -185,6 +203,5 @@ def needed_since(connection: sa.Connection, now: datetime, keep: timedelta) -> d
 def forget(connection: sa.Connection, before: datetime) -> None:
     """Drop old events. One that reached a run and has a `dedupe` stays without its payload, to recognise a repeat."""
     old = sa.and_(events.c.state.in_(["kept", "routed"]), events.c.created_at < before)
-    untaken = sa.or_(events.c.state == "kept", events.c.takers == 0)
-    connection.execute(events.delete().where(old, sa.or_(events.c.dedupe.is_(None), untaken)))
+    connection.execute(events.delete().where(old, sa.or_(events.c.dedupe.is_(None), _UNTAKEN)))
     connection.execute(events.update().where(old).values(state="old", **_NO_PAYLOAD))

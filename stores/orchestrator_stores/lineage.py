@@ -39,6 +39,11 @@ def latest(connection: sa.Connection, found: Sequence[RunRow]) -> list[RunRow]:
     return best
 
 
+def count_restarts(connection: sa.Connection, run_id: str) -> int:
+    query = sa.select(sa.func.count()).where(history.c.run_id == run_id, history.c.outcome == "restarted")
+    return connection.execute(query).scalar_one()
+
+
 def _precedence(run: RunRow) -> tuple[bool, bool, str]:
     return run.status is Status.FINISHED, not run.status.ended, run.id
 

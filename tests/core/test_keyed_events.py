@@ -80,9 +80,10 @@ def test_an_event_outlasts_a_long_pause_and_pruning(flows, on_each_database, dun
     on_each_database.advance(10 * DAY)
     tidy(flows.engine)
     flows.prune(0)
-    assert not flows.publish("paid", 2, key=7, dedupe="evt")
+    flows.publish("paid", 2, key=7, dedupe="evt")
     flows.resume(run.id)
     assert on_each_database.speedrun(run.id).result == 1
+    assert signal_log(flows, run) == [("received", "paid")]
 
 
 def test_an_event_that_expired_unheard_can_be_sent_again(flows, h, dunning):
@@ -220,3 +221,25 @@ def test_an_event_that_no_flow_waits_for_is_logged_once_with_a_hint(caplog, name
         for each in (name, name, "paid"):
             flows.publish(each, key=7)
     assert [hint in record.getMessage() for record in caplog.records] == [True]
+
+
+def test_an_expired_event_can_be_sent_again_while_an_older_run_keeps_it_stored(flows, on_each_database, dunning):
+    h = on_each_database
+    older = flows.start(dunning(pause=5 * 86400))
+    flows.publish("paid", 1, key=7, dedupe="evt")
+    h.advance(2 * DAY)
+    tidy(flows.engine)
+    later = flows.start(dunning())
+    assert [flows.publish("paid", 1, key=7, dedupe="evt") for _ in range(2)] == [True, False]
+    h.advance(4 * DAY)
+    assert [signal_log(flows, run) for run in (older, later)] == [[("received", "paid")]] * 2
+    assert not flows.publish("paid", 1, key=7, dedupe="evt")
+
+
+def test_a_restart_days_later_hears_what_its_run_was_owed(flows, h, dunning):
+    run = flows.start(dunning(pause=60))
+    flows.publish("paid", 1, key=7)
+    flows.cancel(run.id)
+    h.advance(3 * DAY)
+    tidy(flows.engine)
+    assert h.speedrun(flows.restart(run.id).id).result == 1

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy.orm import Session
 
-from orchestrator import DuplicateRun, Flow, InvalidTransition, RunNotFound, step
+from orchestrator import DuplicateRun, Flow, InvalidTransition, RunNotFound, controls, step
 from orchestrator_stores import checkpoints
 
 only = lambda *kinds: pytest.mark.parametrize("kind", kinds)  # noqa: E731
@@ -134,3 +134,46 @@ def test_racing_deliveries_start_one_run(flows, h, shop):
 
     with ThreadPoolExecutor(6) as pool:
         assert len(set(pool.map(deliver, range(6)))) == len(flows.runs()) == 1
+
+
+@pytest.mark.parametrize("policy", ["reject", "ignore"])
+def test_a_cancel_frees_its_key_for_a_start_in_the_same_transaction(flows, shop, session, policy):
+    old = shop.waiting(key=1)
+    flows.cancel(old.id, "changed", session=session)
+    new = flows.start(shop.Checkout(), key=1, on_duplicate=policy, session=session)
+    assert flows.start(shop.Checkout(), key=1, on_duplicate="ignore", session=session).id == new.id
+    session.commit()
+    assert (shop.status(old), flows.get(old.id).reason, shop.status(new)) == ("cancelled", "changed", "waiting")
+
+
+def test_a_restart_says_that_the_cancel_before_it_must_commit_first(flows, shop, session):
+    run = shop.waiting()
+    flows.cancel(run.id, session=session)
+    with pytest.raises(InvalidTransition, match="after the commit"):
+        flows.restart(run.id, session=session)
+
+
+@only("mysql")
+def test_a_bulk_restart_from_an_old_snapshot_restarts_no_run_twice(flows, shop, session):
+    flows.cancel(shop.waiting().id)
+    session.connection(execution_options={"isolation_level": "REPEATABLE READ"})
+    assert len(flows.runs(session=session)) == 1
+    assert len(flows.bulk("restart", status="cancelled").done) == 1
+    assert flows.bulk("restart", status="cancelled", session=session).done == []
+    session.commit()
+    assert len(flows.runs()) == 2
+
+
+@only("postgres", "mysql")
+def test_bulk_restarts_in_two_transactions_restart_a_run_once(flows, engine, shop):
+    flows.cancel(shop.waiting().id)
+    together = threading.Barrier(2)
+
+    def restart(_):
+        with Session(engine) as session, session.begin():
+            targets = controls.select(flows.engine, "restart", {"status": "cancelled"}, session)
+            together.wait()
+            return len(controls.perform_many(flows.engine, controls.Restart(), targets, session=session).done)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert sorted(pool.map(restart, range(2))) == [0, 1]
