@@ -41,6 +41,16 @@ class Values:
         inputs: dict[str, Any] = exact_json.settle({**self._named(), **self._texts})
         return inputs
 
+    def as_pipeline_inputs(self) -> dict[str, Any]:
+        """As `as_inputs`, but a number keeps its spelling, so that a `string` input given 3.10 gets "3.10"."""
+        from orchestrator.pipelines.inputs import WrittenNumber  # it needs the `pipelines` extra
+
+        inputs = self.as_inputs()
+        for name, value in inputs.items():
+            if isinstance(value, float):
+                inputs[name] = WrittenNumber(self._named()[name].text)
+        return inputs
+
     def as_state(self, cls: type[BaseModel] | None = None) -> dict[str, Any]:
         state: dict[str, Any] = self._typed(self._named(), cls and partial(cls.model_validate, by_name=True))
         return state
