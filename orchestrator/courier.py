@@ -79,12 +79,14 @@ def read_letters(engine: Engine, connection: sa.Connection, run: RunRow) -> tupl
 
 
 def _take_events(engine: Engine, connection: sa.Connection, run: RunRow) -> bool:
-    keyed_events.give_back(connection, run.id)
-    if not run.subscribed or position.doomed(run):
-        return False
     keep = timedelta(seconds=engine.settings.keep_events)
+    listens = run.subscribed and not position.doomed(run)
+    owed = keyed_events.owed_to(connection, run, keep) if listens else []
+    keyed_events.give_back(connection, run.id, owed)
+    if not owed:
+        return False
     database = engine.database
-    return keyed_events.take(connection, run, database.estimate(), keep, server_clock=database.clock is None)
+    return keyed_events.take(connection, run, owed, database.estimate(), keep, server_clock=database.clock is None)
 
 
 def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool) -> list[str]:

@@ -203,5 +203,8 @@ def needed_since(connection: sa.Connection, now: datetime, keep: timedelta) -> d
 def forget(connection: sa.Connection, before: datetime) -> None:
     """Drop old events. One that reached a run and has a `dedupe` stays without its payload, to recognise a repeat."""
     old = sa.and_(events.c.state.in_(["kept", "routed"]), events.c.created_at < before)
-    connection.execute(events.delete().where(old, sa.or_(events.c.dedupe.is_(None), _UNTAKEN)))
-    connection.execute(events.update().where(old).values(state="old", **_NO_PAYLOAD))
+    # The ids first: on MySQL, a write that goes by the index on the state also locks the young event after its range.
+    while ids := connection.scalars(sa.select(events.c.id).where(old).limit(_BATCH)).all():
+        chosen = sa.and_(events.c.id.in_(ids), old)
+        connection.execute(events.delete().where(chosen, sa.or_(events.c.dedupe.is_(None), _UNTAKEN)))
+        connection.execute(events.update().where(chosen).values(state="old", **_NO_PAYLOAD))

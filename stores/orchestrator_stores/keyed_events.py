@@ -6,6 +6,7 @@ no run has. Its copy, held or used, is what keeps it from getting that event aga
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -53,6 +54,7 @@ _OWED = (
 )
 _LOCK = sa.select(events.c.id).where(_AMONG).order_by(events.c.id).with_for_update()
 _NEW = sa.select(events.c.id).where(_AMONG, events.c.state == "new")
+_REMOVE_COPY = inbox.delete().where(inbox.c.id == sa.bindparam("copy"))
 _NOW = sa.bindparam("now", type_=Instant)
 _COPY_COLUMNS: dict[str, sa.ColumnElement[Any]] = {
     "run_id": sa.bindparam("run", type_=inbox.c.run_id.type).label("run_id"),
@@ -74,27 +76,33 @@ _TAKE = (
     .where(_AMONG)
     .values(takers=_TAKERS + 1, state=sa.case((events.c.state == "kept", "routed"), else_=events.c.state))
 )
+_LAST_TAKER = sa.and_(events.c.takers == 1, events.c.state != "old")
 # With its last taker gone, an event is routed again: a run that began after it may be waiting.
-# MySQL assigns from left to right, so the state comes first.
+# MySQL assigns from left to right, so the state comes first. With the state in the WHERE clause, it would go
+# by that index and lock other events, out of order.
 _GIVE_BACK = (
     events.update()
-    .where(_AMONG, events.c.state != "old")
+    .where(_AMONG)
     .ordered_values(
-        (events.c.state, sa.case((events.c.takers == 1, "new"), else_=events.c.state)),
+        (events.c.state, sa.case((_LAST_TAKER, "new"), else_=events.c.state)),
         (events.c.takers, events.c.takers - 1),
     )
 )
 
 
-def give_back(connection: sa.Connection, run_id: str) -> None:
-    """Remove the run's unused copies, so that it gets those events again."""
+def give_back(connection: sa.Connection, run_id: str, to_take: Sequence[int]) -> None:
+    """Remove the run's unused copies, so that it gets those events again.
+
+    `to_take` are the events that the transaction takes next. All are locked together, so that they are in order.
+    """
     unused = connection.execute(_UNUSED, {"run": run_id}).all()
     if not unused:
         return
     ids = [copy.event_id or _restore(connection, copy) for copy in unused]
-    connection.execute(_LOCK, {"ids": ids})
+    connection.execute(_LOCK, {"ids": [*ids, *to_take]})
     connection.execute(_GIVE_BACK, {"ids": ids})
-    connection.execute(inbox.delete().where(inbox.c.id.in_([copy.id for copy in unused])))
+    # One by one: for a list of ids, MySQL may scan a small table and wait for other runs' rows.
+    connection.execute(_REMOVE_COPY, [{"copy": copy.id} for copy in unused])
 
 
 def _restore(connection: sa.Connection, copy: Any) -> int:
@@ -105,19 +113,26 @@ def _restore(connection: sa.Connection, copy: Any) -> int:
     return event_id
 
 
-def take(connection: sa.Connection, run: RunRow, now: datetime, keep: timedelta, *, server_clock: bool) -> bool:
-    """Copy the oldest events that the run is owed into its inbox. True if there were any."""
+def owed_to(connection: sa.Connection, run: RunRow, keep: timedelta) -> Sequence[int]:
+    """The ids of the oldest events that the run is owed, among them those of its unused copies."""
     began, ids = run.created_at, [run.id]
     if run.earlier:  # a restart goes on with the life of the runs before it
         began, ids = datetime.fromtimestamp(run.earlier["since"], UTC), [*run.earlier["ids"], run.id]
     values = {"run": run.id, "runs": ids, "began": began, "first_id": ids[0], "earliest": began - keep}
-    locked: set[int] = set()
-    owed = connection.scalars(_OWED, values).all()
-    while not locked.issuperset(owed):
-        connection.execute(_LOCK, {"ids": owed})
-        locked.update(owed)
+    return connection.scalars(_OWED, values).all()
+
+
+def take(
+    connection: sa.Connection, run: RunRow, found: Sequence[int], now: datetime, keep: timedelta, *, server_clock: bool
+) -> bool:
+    """Copy into the run's inbox the events that `owed_to` has found. True if it was still owed any."""
+    owed: list[int] = []
+    while found and not owed:
+        connection.execute(_LOCK, {"ids": found})
         # Again under their locks: another run may have taken an early event in between.
-        owed = connection.scalars(_OWED, values).all()
+        # One that has only just been committed waits for its own notice, since its lock would come out of order.
+        locked, found = found, owed_to(connection, run, keep)
+        owed = [event_id for event_id in found if event_id in locked]
     if owed:
         # A publisher on 0.1.0 would copy an event that is still new to this run a second time.
         for event_id in connection.scalars(_NEW, {"ids": owed}).all():

@@ -4,10 +4,12 @@ import logging
 from datetime import timedelta
 
 import pytest
+import sqlalchemy as sa
 
-from orchestrator import Event, Flow, Orchestrator, StaleSignal, step
+from orchestrator import Event, Flow, Orchestrator, StaleSignal, courier, step
 from orchestrator.sweeper import tidy
 from orchestrator.testing import Harness
+from orchestrator_stores import events, keyed_events, schema
 
 DAY = timedelta(days=1)
 CARD = Event("card", key=lambda flow: flow.invoice)
@@ -243,3 +245,49 @@ def test_a_restart_days_later_hears_what_its_run_was_owed(flows, h, dunning):
     h.advance(3 * DAY)
     tidy(flows.engine)
     assert h.speedrun(flows.restart(run.id).id).result == 1
+
+
+def test_tidying_waits_for_no_young_event_on_mysql(flows, mysql_url):
+    with Harness(flows, mysql_url):
+        flows.publish("paid", key=7)
+        database = flows.engine.database
+        with database.transaction() as taking, database.transaction() as tidying:
+            taking.execute(schema.events.update().values(takers=1))
+            tidying.exec_driver_sql("SET innodb_lock_wait_timeout = 1")
+            events.forget(tidying, database.now() - DAY)
+            assert len(tidying.execute(schema.events.select()).all()) == 1
+
+
+def test_a_delivery_locks_the_events_that_it_gives_back_and_takes_in_one_order(flows, h, monkeypatch):
+    @flows.register
+    class Both(Flow):
+        invoice: int = 7
+
+        @step(wait_for=CARD)
+        def card(self, ctx): ...
+
+        @step(wait_for=PAID)
+        def paid(self, ctx): ...
+
+    run = h.speedrun(flows.start(Both()).id)
+    flows.pause(run.id)
+    flows.publish("paid", key=7)
+    flows.publish("card", key=7)
+    locks = []
+
+    def note(connection, statement, multiparams, params, options):
+        if statement is keyed_events._LOCK:
+            locks.append(set(params["ids"]))
+
+    # The notice that gives "card" back is still there when the run begins to wait for "paid".
+    with monkeypatch.context() as patch:
+        patch.setattr(courier, "deliver", lambda *args, **options: None)
+        flows.skip(run.id)
+        h.tick()
+    sa.event.listen(sa.Engine, "before_execute", note)
+    try:
+        courier.deliver(flows.engine, [run.id])
+    finally:
+        sa.event.remove(sa.Engine, "before_execute", note)
+    assert locks[0] == {1, 2}
+    assert h.speedrun(run.id).status == "finished"

@@ -49,17 +49,17 @@ def ignore_a_signal_that_came_during_the_attempt(patch, world):
 
 
 def give_an_event_only_to_runs_that_wait_for_it_now(patch, world):
-    take = keyed_events.take
+    owed_to = keyed_events.owed_to
 
-    def recent(connection, run, now, keep, **options):
+    def recent(connection, run, keep):
         waiting_since = dataclasses.replace(run, created_at=run.entered_at, earlier=None)
-        return take(connection, waiting_since, now, keep, **options)
+        return owed_to(connection, waiting_since, keep)
 
-    patch(keyed_events, "take", recent)
+    patch(keyed_events, "owed_to", recent)
 
 
 def drop_an_event_that_a_visit_left_over(patch, world):
-    def drop(connection, run_id):
+    def drop(connection, run_id, to_take):
         unused = (inbox.c.run_id == run_id) & (inbox.c.state == "unused") & (inbox.c.kind == "event")
         connection.execute(inbox.update().where(unused).values(state="used"))
 
