@@ -32,8 +32,10 @@ def fields_after(old: RunRow, plan: Definition, step: str | None, attempted: boo
     """
     fields: dict[str, Any] = {name: getattr(old, name) for name in _KEPT}
     earlier = old.earlier or {"ids": [], "since": old.created_at.timestamp()}
-    fields |= {"step": step or old.step, "earlier": {**earlier, "ids": [*earlier["ids"], old.id]}}
     interrupted = old.interrupted or {}
+    lost = step is None and (interrupted.get("lost") or earlier.get("lost_visit") == old.visit)
+    earlier = {**earlier, "ids": [*earlier["ids"], old.id], "lost_visit": old.visit if lost else None}
+    fields |= {"step": step or old.step, "earlier": earlier}
     group = interrupted.get("brood", old.brood)
     carried = old.carried
     if step is None and "then" in interrupted:

@@ -109,6 +109,11 @@ class Draft:
         run.phase, run.attempt, run.failures, run.crashes = phase, 1, 0, 0
         run.lost = run.error_type = None
         run.waived = self.keeps_ticket = False
+        # A restart at a visit whose last attempt has no known outcome goes on as after a crash.
+        if run.earlier and run.earlier.get("lost_visit") == run.visit and phase in (Phase.ENTER, Phase.TICK):
+            run.lost = "crashed"
+            if phase is Phase.TICK:
+                run.earlier = {**run.earlier, "lost_visit": None}
 
     # Into a visit.
 
@@ -263,6 +268,11 @@ class Draft:
         # The on_exit of a step that spawned may read the results. A restart makes that spawn again, and so runs it.
         if run.then and not position.doomed(run) and (exited or not position.spawned_here(run)):
             run.interrupted = {"then": run.then, "result": run.result}
+        elif run.then is None and run.phase in (Phase.ENTER, Phase.TICK) and not position.doomed(run):
+            # Without the code, the step may be one that must not run again after an error.
+            once = self.spec is None or self.spec.at_most_once
+            if run.lost or (once and run.failures):
+                run.interrupted = {"lost": True}
 
     def stop_waiting(self) -> None:
         run = self.run

@@ -179,6 +179,8 @@ def _cancel(draft: Draft, happened: on.Cancel) -> None:
         if position.live_children(run):
             payload = {"reason": f"Its parent {run.id} was cancelled by force.", "force": True}
             draft.out.cancel_children = json.dumps(payload)
+        if run.status is Status.RUNNING and position.pending_hook(run) in (None, "on_enter"):
+            run.lost = "crashed"  # its attempt will never report
         run.task_id = None
         draft.set_aside(exited=False)
         draft.mark_ending(how)

@@ -164,3 +164,64 @@ def test_a_step_that_a_cancel_let_complete_is_not_repeated(cancelled_in):
         assert (run.status, run.result) == ("cancelled", None)
         assert h.speedrun(flows.restart(run.id).id).result == "receipt"
     assert calls == ["reserve", "charge"]
+
+
+@pytest.mark.parametrize("as_child", [False, True])
+@pytest.mark.parametrize("mishap", ["crash", "error", "force"])
+def test_a_step_that_runs_at_most_once_is_not_repeated_by_a_restart(mishap, as_child):
+    flows, paid = Orchestrator(), []
+
+    @flows.register
+    class Pay(Flow):
+        @step(recovery="pause", delay=10, deadline=60 if as_child else None)
+        def wire(self, ctx):
+            paid.append(ctx.run_id)
+            if mishap == "error":
+                raise ConnectionError
+            if mishap == "force":
+                flows.cancel(ctx.run_id, force=True)
+
+    @flows.register
+    class Payroll(Flow):
+        @step
+        def pay(self, ctx):
+            return ctx.spawn([Pay()])
+
+    with Harness(flows) as h:
+        run = flows.start(Payroll() if as_child else Pay())
+        h.drain()
+        h.jump(10)
+        if mishap == "crash":
+            if as_child:
+                h.tick()  # opens the visit
+            h.crash_next_step()
+        h.drain()
+        if not h.speedrun(run.id).status.ended:
+            flows.cancel(run.id)
+        again = h.speedrun(flows.restart(h.speedrun(run.id).id).id)
+        assert len(paid) == 1
+        (paused,) = flows.runs(status="paused")
+        assert "Check whether its effect happened" in paused.reason
+        flows.skip(paused.id)
+        assert (h.speedrun(again.id).status, len(paid)) == ("finished", 1)
+
+
+def test_a_restart_asks_on_resume_about_an_attempt_that_was_lost():
+    flows, paid = Orchestrator(), []
+
+    @flows.register
+    class Pay(Flow):
+        @step
+        def wire(self, ctx):
+            paid.append(ctx.idempotency_key)
+            if len(paid) == 1:
+                flows.cancel(ctx.run_id, force=True)
+
+        @wire.on_resume
+        def look_up(self, ctx):
+            return ctx.finish("found") if ctx.step_key in paid else None
+
+    with Harness(flows) as h:
+        run = h.speedrun(flows.start(Pay()).id)
+        flows.cancel((second := flows.restart(run.id)).id)
+        assert (h.speedrun(flows.restart(second.id).id).result, len(paid)) == ("found", 1)
