@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from orchestrator.engine import EAGER_ADVICE, Engine
+from orchestrator.machine import rollbacks
 from orchestrator_stores import due, workers
 from orchestrator_stores.records import RunRow, Status
 from orchestrator_stores.workers import WorkerRow
@@ -70,6 +71,8 @@ def explain_on_reading(engine: Engine, runs: Sequence[RunRow]) -> None:
     live = live_workers(engine) if overdue or abandoned else []
     for run in [] if live or engine.simulated else abandoned:
         run.reason = f"Its worker {run.worker} is gone. {_no_consumer(engine, run.queue)}"
+    for run in filter(rollbacks.is_rerunning, runs):  # the sweeper leaves their rows alone
+        run.reason = run.reason or long_step(engine, run, now)
     for run in overdue:
         if engine.is_eager and not live:
             run.reason = f"No worker is running. {EAGER_ADVICE}"

@@ -11,6 +11,7 @@ from orchestrator import courier, deployed_events, recovery, stalls
 from orchestrator.engine import Engine
 from orchestrator.errors import DatabaseUnavailable
 from orchestrator.lease import Lease
+from orchestrator.machine import rollbacks
 from orchestrator.machine.happenings import Lost
 from orchestrator.resending import Resender
 from orchestrator.scheduling import Scheduler
@@ -99,6 +100,8 @@ class Sweeper:
                     recovery.take_over(engine, run, recovery.timed_out(run) if late else death)
                 elif lost and settled:
                     recovery.take_over(engine, run, lost)
+                elif rollbacks.is_rerunning(run):
+                    continue
                 elif run.reason is None and (reason := stalls.long_step(engine, run, now)):
                     due.explain_attempt(engine.database, run, reason)
 
