@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from orchestrator.context import outside_steps
 from orchestrator.engine import Engine
-from orchestrator.machine import position
+from orchestrator.machine import position, rollbacks
 from orchestrator.machine.decide import decide
 from orchestrator.machine.happenings import Delivered, Happening
 from orchestrator.machine.outside import turns_owed
@@ -36,6 +36,8 @@ def dispatch(engine: Engine, transition: Transition, *, in_worker: bool = False)
         engine.announce(transition, in_worker=in_worker)
     if transition.letters:
         deliver(engine, (letter.run_id for letter in transition.letters), in_worker=in_worker)
+    if rollbacks.is_rerunning(transition.before):
+        deliver(engine, [transition.run.id], in_worker=in_worker)
 
 
 def deliver(engine: Engine, run_ids: Iterable[str], *, in_worker: bool = False, wait: bool = True) -> None:
@@ -89,13 +91,25 @@ def _take_events(engine: Engine, connection: sa.Connection, run: RunRow) -> bool
     return keyed_events.take(connection, run, owed, database.estimate(), keep, server_clock=database.clock is None)
 
 
-def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool) -> list[str]:
+def _hold_back(engine: Engine, connection: sa.Connection, run: RunRow) -> bool:
+    """Leave signals and events until a rerun has ended. A steady stream of them would make every rerun conflict."""
+    if not rollbacks.is_rerunning(run):
+        return False
+    if any(letter.kind not in (Post.SIGNAL, Post.EVENT) for letter in inbox.undelivered(connection, run.id)):
+        return False
+    inbox.postpone(connection, run.id, engine.database.estimate() + timedelta(seconds=engine.settings.resend_after))
+    return True
+
+
+def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool, *, at_once: bool = False) -> list[str]:
     """Returns the runs that now have letters."""
     database, transition = engine.database, None
     more: list[str] = []
     database.now()
     with database.transaction() as connection:
         if run := checkpoints.lock(connection, run_id, wait=wait):
+            if not at_once and _hold_back(engine, connection, run):
+                return []
             transition, letters = read_letters(engine, connection, run)
         elif checkpoints.read(connection, run_id):
             return []
@@ -127,7 +141,7 @@ def _route_new_events(engine: Engine, run_id: str) -> list[str]:
 def collect(engine: Engine, run: RunRow) -> None:
     """Bring in all that has been committed for one run, before its deadline is acted on."""
     others = _route_new_events(engine, run.id) if run.subscribed else []
-    while run.id in (more := _deliver_to(engine, run.id, in_worker=True, wait=True)):
+    while run.id in (more := _deliver_to(engine, run.id, in_worker=True, wait=True, at_once=True)):
         others += more
     deliver(engine, others + more, in_worker=True)
 

@@ -29,6 +29,7 @@ _THIS_RUN = runs.c.id == sa.bindparam("run")
 _THIS_FENCE = runs.c.fence == sa.bindparam("old_fence")
 _UNCHANGED = sa.and_(_THIS_RUN, _THIS_FENCE, runs.c.revision == sa.bindparam("old_revision"))
 _UPDATE = runs.update().where(_UNCHANGED)
+_AT_ADDRESS = sa.text("ctid = CAST(:address AS tid)")
 _INSERT, _RECORD = runs.insert(), history.insert()
 _SUBSCRIBE = subscriptions.insert()
 _UNSUBSCRIBE = subscriptions.delete().where(subscriptions.c.run_id == sa.bindparam("run"))
@@ -145,11 +146,12 @@ def commit(database: Database, transition: Transition) -> bool:
         return write(connection, transition)
 
 
-def _write_run(connection: sa.Connection, transition: Transition) -> bool:
+def _write_run(connection: sa.Connection, transition: Transition, address: str | None = None) -> bool:
     """The run's row and its history."""
     changes = changed_values(transition.before, transition.run)
-    if connection.dialect.name != "postgresql" or len(transition.history) > 1:
-        if moved := bool(connection.execute(_UPDATE, changes | _guard(transition.before)).rowcount):
+    if connection.dialect.name != "postgresql" or len(transition.history) > 1 or address:
+        update = _UPDATE.where(_AT_ADDRESS.bindparams(address=address)) if address else _UPDATE
+        if moved := bool(connection.execute(update, changes | _guard(transition.before)).rowcount):
             record(connection, transition.history)
         return moved
     values = {f"new_{name}": value for name, value in changes.items()} | _guard(transition.before)
@@ -175,10 +177,13 @@ def _guard(run: RunRow) -> dict[str, Any]:
     return {"run": run.id, "old_fence": run.fence, "old_revision": run.revision}
 
 
-def write(connection: sa.Connection, transition: Transition) -> bool:
-    """Write a transition inside the connection's transaction. False, with nothing written, if the run changed."""
+def write(connection: sa.Connection, transition: Transition, address: str | None = None) -> bool:
+    """Write a transition inside the connection's transaction. False, with nothing written, if the run changed.
+
+    `address` is where PostgreSQL keeps the run's row, from `isolation.reach_run_directly`.
+    """
     run, now = transition.run, transition.run.updated_at
-    if not _write_run(connection, transition):
+    if not _write_run(connection, transition, address):
         return False
     insert(connection, transition.children)
     if transition.unsubscribe:

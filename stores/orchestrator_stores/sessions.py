@@ -233,7 +233,10 @@ class StepTransaction:
             connection.execution_options(schema_translate_map=ours)
         if self._settings is not None:
             restore_settings(connection, self._settings, local=True)
-        if checkpoints.write(connection, transition):
+        address = None
+        if self._has_snapshot and self._database.is_postgres:
+            address = isolation.reach_run_directly(self._database, connection, self._run.id)
+        if checkpoints.write(connection, transition, address):
             return True
         if self._has_snapshot:
             # This fails if the run's latest revision is newer than the snapshot, where no later try could find it.

@@ -1,14 +1,16 @@
 """`ctx.session` at the application's isolation level, and what follows when the database undoes its transaction."""
 
 import contextlib
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
 from celery import Celery
 
-from orchestrator import Flow, Limit, Orchestrator, Retry, step
+from orchestrator import Flow, Limit, Orchestrator, Retry, Signal, step
 from orchestrator.testing import Harness
 from orchestrator_stores import sessions
 from tests.rig import eventually
@@ -114,28 +116,51 @@ def test_write_skew_that_shows_only_at_the_commit_is_rerun(flows, h, shop, engin
 
 
 @pytest.mark.parametrize("also_before", [False, True])
-def test_a_signal_during_the_step_costs_a_rerun_and_is_kept(flows, h, shop, engine, also_before):
+def test_signals_during_every_attempt_cost_one_rerun_and_are_kept(flows, h, shop, engine, also_before):
     def signal(ctx):
         with engine.begin() as connection:
             flows.signal(ctx.run_id, "go", session=connection)
 
     @flows.register
     class Busy(Flow, retry=Retry(max_retries=0)):
+        heard: int = 0
+
         @step
         def work(self, ctx):
             if ctx.attempt == 1 and also_before:
                 signal(ctx)
             ctx.session.execute(sa.insert(Line).values(text=f"attempt {ctx.attempt}"))
-            if ctx.attempt == 1:
-                signal(ctx)
+            signal(ctx)
 
-        @step(wait_for="go")
+        @step(wait_for=Signal("go", queue=True))
         def hear(self, ctx):
-            pass
+            self.heard += 1
+            return ctx.wait()
 
     run = flows.start(Busy())
-    assert (h.speedrun(run.id).status, shop.ledger()) == ("finished", ["attempt 2"])
+    assert (shop.status(run), shop.ledger()) == ("waiting", ["attempt 2"])
+    assert flows.get(run.id).state["heard"] == (3 if also_before else 2)
     assert outcomes(flows, run)[:2] == ["conflict", "done"]
+
+
+def test_the_checkpoints_of_unrelated_runs_do_not_conflict(flows, h, monkeypatch):
+    commit, both_written = sessions.StepTransaction.commit, threading.Barrier(2, timeout=60)
+
+    @flows.register
+    class Write(Flow):
+        @step
+        def write(self, ctx):
+            ctx.session.add(Line(text="written"))
+
+    def commit_together(transaction):
+        both_written.wait()
+        commit(transaction)
+
+    monkeypatch.setattr(sessions.StepTransaction, "commit", commit_together)
+    runs = flows.start_many([Write(), Write()])
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(h.deliver, h.messages))
+    assert [outcomes(flows, run) for run in runs] == [["done"], ["done"]]
 
 
 def test_a_steps_own_progress_and_limit_never_conflict_with_it(flows, h, shop):
