@@ -38,6 +38,7 @@ _dedupe_option = click.option("--dedupe", metavar="TOKEN", help="Send nothing if
     help="The same for a hero. Name a model by its import path, as in shop.models.Order:42.",
 )
 @click.option("--on-duplicate", type=click.Choice(POLICIES), default="reject", show_default=True)
+@click.option("--dedupe", metavar="TOKEN", help="Start nothing if this token has started a run before: print that run.")
 @click.option("--context", multiple=True, metavar="NAME=VALUE", help="An entry of ctx.context. Repeat it for more.")
 @click.option("--delay", type=duration_or_time, metavar="WHEN", help="Begin after a duration (15m), or at a time.")
 @click.option("--queue", help="The Celery queue for steps that name none.")

@@ -29,6 +29,8 @@ class Start(Body):
     key: str | int | None = None
     hero: tuple[str, str | int] | None = None
     on_duplicate: OnDuplicate = "reject"
+    dedupe: str | int | None = None
+    """A second start of this flow with the same value returns the first run, even after that has ended."""
     context: dict[str, Any] | None = None
     delay: Annotated[float, Field(ge=0, strict=True)] | None = None
     """In seconds."""

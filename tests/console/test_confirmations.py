@@ -101,6 +101,13 @@ def failed_job(flows, harness):
     return job
 
 
+def test_a_job_that_failed_in_a_loop_shows_where_and_on_which_item(console, failed_job):
+    page = page_of(console, failed_job)
+    assert re.search(r'class="failed">(?:(?!</li>).)*failed, because a child did', section(page, "timeline"), re.DOTALL)
+    assert re.search(r"finished #0 5 .*failed #1 0 ", words(section(page, "children")))
+    assert "Two\nlines" in section(page, "timeline")
+
+
 def test_restarting_a_job_names_its_version_and_offers_the_latest(console, flows, failed_job):
     flows.pipelines.save("p", LOOP.replace("1 /", "1 +"))
     page = page_of(console, failed_job)
@@ -108,6 +115,13 @@ def test_restarting_a_job_names_its_version_and_offers_the_latest(console, flows
         assert "will run version 1 of p again. The latest is 2." in said
     new = flows.get(send(console, failed_job, "rerun").url.path.rpartition("/")[2])
     assert (new.version, new.state["inputs"]) == (2, {"orders": [5, 0]})
+
+
+def test_an_inactive_pipelines_job_is_not_restarted(console, flows, failed_job):
+    page, before = page_of(console, failed_job), len(flows.runs())
+    flows.pipelines.set_active("p", False)
+    assert [send(console, failed_job, action, page).status_code for action in ("restart", "rerun")] == [409, 409]
+    assert "This job cannot be restarted" in page_of(console, failed_job) and len(flows.runs()) == before
 
 
 def test_a_skipped_compensation_leaves_its_step_drawn_as_run(console, flows, harness):

@@ -1,5 +1,5 @@
 from tests.console import shop
-from tests.console.reader import dialog, hidden, link, steps, words
+from tests.console.reader import Reader, dialog, hidden, link, steps, words
 
 ONE, TWO = "tasks: [{type: core/pass, label: one}]", "tasks: [{type: core/pass, label: two}]"
 
@@ -72,6 +72,27 @@ def test_a_deleted_pipelines_job_can_still_be_read(console, flows, harness):
     harness.drain()
     console.post("/pipelines/p", data=hidden(dialog(console.read("/pipelines/p"), "delete")))
     assert "This job cannot be restarted" in console.read(f"/runs/{job.id}")
+
+
+def test_a_warning_is_shown_at_its_line_and_stops_no_save(console, flows):
+    text = "inputs: [{name: name}]\ntasks: [{type: io/print, text: '${nmae}'}]"
+    page = console.post("/new-pipeline", data={"action": "check", "text": text}).text
+    assert "1 warning to look at Line 2" in words(page) and "No faults" not in page
+    assert "1 warning" in save(console, text, path="/new-pipeline", id="p").text
+
+
+def test_no_credential_reaches_a_read_only_page_and_no_secret_input_any(console, flows):
+    text = "inputs: [{name: pin, type: integer, secret: true}]\ntasks: [{type: core/var, value: {apiKey: hunter2}}]"
+    flows.pipelines.save("p", text, description="password=hunter2")
+    with Reader(flows, read_only=True) as looking:
+        assert "hunter2" not in looking.read("/pipelines/p") + looking.read("/pipelines")
+    reply = console.post("/pipelines/p", data={"action": "run", "version": 0, "secret.pin": "90817263"})
+    assert 'type="password"' in reply.text and "90817263" not in reply.text
+    assert (
+        "90817263"
+        not in console.post("/pipelines/p", data={"action": "run", "version": 1, "secret.pin": "90817263"}).text
+    )
+    assert flows.runs()[0].state["inputs"] == {"pin": 90817263}
 
 
 def test_checking_saves_nothing_and_the_example_has_no_fault(console, flows):
