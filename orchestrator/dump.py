@@ -57,7 +57,7 @@ def dump(engine: Engine, limit: int) -> dict[str, Any]:
 def _shown(engine: Engine, run: Run) -> Run:
     """Only the state can tell whether a reason quotes a redacted value."""
     if not (run.redacted and run.reason):
-        return run
+        return run.masked()
     try:
         return reading.snapshots(engine, [reading.load(engine, run.id)])[0].masked()
     except RunNotFound:

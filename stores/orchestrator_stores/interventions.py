@@ -23,11 +23,12 @@ def last_entry_ids(connection: sa.Connection, run_ids: Sequence[str]) -> dict[st
 
 
 def since(connection: sa.Connection, run_id: str, entry_id: int) -> list[Intervention]:
-    """The operators' actions on a run after this entry of its history, oldest first."""
+    """The operators' actions that took effect on a run after this entry of its history, oldest first."""
     query = sa.select(history.c.id, history.c.outcome, history.c.actor).where(
         history.c.run_id == run_id, history.c.id > entry_id, history.c.kind == "operator"
     )
-    return [Intervention(outcome, actor) for _, outcome, actor in sorted(map(tuple, connection.execute(query)))]
+    rows = sorted(connection.execute(query), key=lambda row: row.id)
+    return [Intervention(row.outcome, row.actor) for row in rows if row.outcome != "refused"]
 
 
 def restarted(connection: sa.Connection, run_ids: Sequence[str]) -> set[str]:

@@ -185,7 +185,7 @@ def save(flows, harness):
     def saves():
         return flows.pipelines.get("p").version - 1
 
-    return pipeline_form(flows, lambda page: button(page, "Save").first, saves, "was changed", ("YAML", MINE))
+    return pipeline_form(flows, lambda page: button(page, "Save").first, saves, "while you were editing", ("YAML", MINE))
 
 
 def turn_off(flows, harness):

@@ -80,6 +80,18 @@ def test_a_redacted_value_is_on_no_page(console, flows, harness):
         assert card not in page and "[redacted]" in page, path
 
 
+def test_a_redacted_value_stays_hidden_in_a_run_that_a_step_starts(console, flows, harness):
+    @flows.register
+    class Refund(shop.Checkout, name="Refund"):
+        @step
+        def reserve_stock(self, ctx):
+            flows.start(shop.Haggle(), key=self.card)
+
+    run = rested(flows, harness, Refund(order_id=1))
+    page = console.read("/runs", flow="Haggle")
+    assert run.state["card"] not in page and "[redacted]" in page
+
+
 def test_a_password_in_a_url_is_not_shown(console, flows, harness):
     run = rested(flows, harness, shop.Payout(error="No answer from amqp://shop:hunter2@mq/"))
     page = console.read(f"/runs/{run.id}")

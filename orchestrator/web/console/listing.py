@@ -85,11 +85,11 @@ def presentable(engine: Engine, rows: Sequence[RunRow]) -> list[Run]:
     """Rows that were read without their state. Masking needs it, to know what to look for in a key or a reason."""
     runs = reading.snapshots(engine, rows)
     if not (private := [run.id for run in runs if run.redacted]):
-        return runs
+        return [run.masked() for run in runs]
     with engine.database.connect() as connection:
         whole = browsing.read_runs(connection, private, state=True)
     masked = {run.id: run.masked() for run in reading.snapshots(engine, whole)}
-    return [masked.get(run.id, run) for run in runs if run.id in masked or not run.redacted]
+    return [masked.get(run.id) or run.masked() for run in runs if run.id in masked or not run.redacted]
 
 
 def flow_names(engine: Engine) -> list[str]:
