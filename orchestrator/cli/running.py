@@ -13,7 +13,6 @@ from types import ModuleType
 from typing import cast
 
 import click
-from celery import _state
 
 from orchestrator import reading
 from orchestrator.cli import views
@@ -33,6 +32,7 @@ from orchestrator.options import Event
 from orchestrator.snapshots import Run
 from orchestrator.steps import Step
 from orchestrator_stores.records import Status
+from orchestrator_tasks import celery_internals
 
 _PIPELINES = (".yaml", ".yml")
 _GOING = (Status.READY, Status.RUNNING, Status.WAITING)
@@ -114,10 +114,10 @@ def _prepare(target: str, given: Values) -> tuple[list[Orchestrator], Callable[[
         return originals, lambda flows: _start_pipeline(flows, path, given)
     if path.suffix != ".py":
         raise Failure(f"Cannot run {target}. Give FILE.py, FILE.py:Flow or FILE.yaml.")
-    apps = set(_state._get_active_apps())
+    apps = celery_internals.active_apps()
     with importing(path):
         module = import_file(path)
-    made = (vars(app).get("flows") for app in set(_state._get_active_apps()) - apps)
+    made = (vars(app).get("flows") for app in celery_internals.active_apps() - apps)
     originals += [*orchestrators_in(module), *(each for each in made if isinstance(each, Orchestrator))]
     return list(dict.fromkeys(originals)), lambda flows: _start_flow(flows, module, name, given)
 
@@ -128,13 +128,16 @@ def _start_pipeline(flows: Orchestrator, path: Path, given: Values) -> Run:
     from orchestrator.pipelines.naming import id_for
 
     try:
-        pipelines.save(id_for(path), path.read_bytes())
+        text = path.read_bytes()
+        pipelines.save(id_for(path), text)
     except OSError as error:
         raise Failure(f"Cannot read {path}: {error.strerror}.") from None
     except InvalidPipeline as error:
         for fault in error.faults:
             remark(f"{path}:{fault.line}: {fault.message}")
         raise click.exceptions.Exit(Exit.USAGE) from None
+    for warning in pipelines.check(text).warnings:
+        remark(f"{path}:{warning.line}: warning: {warning.message}")
     return pipelines.start(id_for(path), given.as_inputs())
 
 

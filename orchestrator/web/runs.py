@@ -7,7 +7,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from orchestrator.errors import InvalidInput
 from orchestrator.facade import OnDuplicate, Orchestrator
-from orchestrator.repair import RepairReport
+from orchestrator.repair import LISTED_RUNS, RepairReport
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.web.access import Access
 from orchestrator_stores.jobs import PREFIX
@@ -69,7 +69,10 @@ class Skipping(Body):
 
 
 class Repairing(Body):
+    """`limit` shortens the lists of single runs, and null lists them all. `causes` always counts every run."""
+
     dry_run: bool = False
+    limit: Annotated[int, Field(ge=0, lt=2**31)] | None = LISTED_RUNS
 
 
 class Sent(BaseModel):
@@ -123,7 +126,7 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
     @router.post("/runs/repair")
     def repair(body: Repairing | None = None) -> RepairReport:
         """Send every due run again and recover lost attempts, now."""
-        return flows.repair(**dict(body or ()))
+        return flows.repair(**dict(body or Repairing()))
 
     @router.get("/runs/{id}")
     def show_run(id: str) -> Run:

@@ -84,6 +84,13 @@ def test_a_wrong_start_is_one_line_that_quotes_no_value(cli, flows, arguments, s
     assert flows.runs() == []
 
 
+def test_a_start_with_a_dedupe_happens_once(cli, flows, harness):
+    flows.pipelines.save("job", "tasks: [{type: core/pass}]")
+    first = cli("start", "job", "--dedupe", "event-1").stdout
+    harness.drain()
+    assert cli("start", "job", "--dedupe", "event-1").stdout == first and len(flows.runs()) == 1
+
+
 def test_start_runs_a_saved_pipeline(cli, flows, harness):
     text = "inputs: [{name: n, type: integer}]\noutputs: [{name: more, value: '${n + 1}'}]\ntasks: [{type: core/pass}]"
     flows.pipelines.save("count", text)

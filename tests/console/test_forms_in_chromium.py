@@ -3,6 +3,7 @@
 The harness stands in for the workers, so a run moves only when a test says so.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -185,7 +186,9 @@ def save(flows, harness):
     def saves():
         return flows.pipelines.get("p").version - 1
 
-    return pipeline_form(flows, lambda page: button(page, "Save").first, saves, "while you were editing", ("YAML", MINE))
+    return pipeline_form(
+        flows, lambda page: button(page, "Save").first, saves, "while you were editing", ("YAML", MINE)
+    )
 
 
 def turn_off(flows, harness):
@@ -203,8 +206,12 @@ def start_job(flows, harness):
     )
 
 
-RUN_FORMS = [signal, second_approval, pause, resume, skip, cancel, restart, rerun, bulk]
-PIPELINE_FORMS = [new_pipeline, save, turn_off, delete, start_job]
+# One form of each way of checking always runs, and FULL=1 adds the others.
+FULL_ONLY = [pytest.mark.full_size, pytest.mark.skipif(os.environ.get("FULL") != "1", reason="needs FULL=1")]
+FORMS = [second_approval, resume, bulk, save] + [
+    pytest.param(form, marks=FULL_ONLY)
+    for form in (signal, pause, skip, cancel, restart, rerun, new_pipeline, turn_off, delete, start_job)
+]
 
 
 def filled(page, form):
@@ -218,7 +225,7 @@ def field(page, form):
     return page.get_by_role("textbox", name=form.typed[0])
 
 
-@pytest.mark.parametrize("arrange", RUN_FORMS + PIPELINE_FORMS)
+@pytest.mark.parametrize("arrange", FORMS)
 def test_a_form_outlives_its_session_and_acts_once(page, flows, harness, arrange):
     form = arrange(flows, harness)
     page.goto(form.path)

@@ -162,7 +162,7 @@ def test_a_form_in_use_stays_bound_to_its_visit(page, site, flows):
     expect(stale.get_by_text("The run has moved on")).to_be_visible()
     expect(stale.get_by_label("Price")).to_have_value("9.90")
     stale.get_by_role("button").click()
-    expect(page.locator("#messages")).to_contain_text("is at visit 2")
+    expect(page.locator("#messages")).to_contain_text("already answered")
     assert [quote["price"] for quote in flows.get(run_id).state["quotes"]] == ["5"]
 
 

@@ -1,5 +1,6 @@
 import re
 from datetime import timedelta
+from decimal import Decimal
 
 import pytest
 
@@ -194,6 +195,19 @@ def test_a_wrong_payload_is_explained_and_what_was_typed_stays(console, flows, h
     typed = {"field.price": "19.90", "field.count": "1", f"field.{field}": text}
     reply = act(console, run, "signal", name="quote", **typed)
     assert reply.status_code == 422 and message in reply.text and 'value="19.90"' in reply.text
+
+
+def test_json_in_a_signal_form_is_not_misread(console, flows, harness):
+    @flows.register
+    class Price(Flow):
+        @step(wait_for=Signal("prices", dict[str, Decimal]))
+        def listen(self, ctx):
+            return ctx.finish(str(ctx.signal.payload["a"]))
+
+    run = rested(flows, harness, Price())
+    assert "the key 'a' twice" in words(act(console, run, "signal", payload='{"a": 1, "a": 2}').text)
+    act(console, run, "signal", payload='{"a": 12345678901234567.10}')
+    assert harness.speedrun(run.id).result == "12345678901234567.10"
 
 
 def test_a_form_sent_twice_puts_one_letter_in_a_mailbox(console, flows, harness):

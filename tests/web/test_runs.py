@@ -75,10 +75,23 @@ def test_each_refusal_has_its_status(client):
         assert (reply.status_code, reply.json()["error"]) == (status, error)
 
 
+def test_a_start_with_a_dedupe_happens_once_and_a_signal_names_its_sender(flows, client):
+    first, second = (client.post(RUNS, json={**PAYOUT, "dedupe": "event-1"}).json()["id"] for _ in range(2))
+    client.post(f"{RUNS}/{first}/signal", json={"name": "approval"})
+    assert first == second and [entry.by for entry in flows.history(first) if entry.kind == "signal"] == ["local"]
+
+
 def test_a_pipeline_starts_by_its_flow_name(flows, client):
     flows.pipelines.save("job", "tasks: [{type: core/pass}]")
     run = client.post(RUNS, json={"flow": "pipeline:job", "state": {"a": 1}, "queue": "slow"}).json()
     assert (run["state"]["inputs"], run["queue"]) == ({"a": 1}, "slow")
+
+
+def test_repair_counts_by_cause_and_lists_only_the_first_runs(client, h):
+    [client.post(RUNS, json=PAYOUT) for _ in range(101)]
+    report = client.post(f"{RUNS}/repair").json()
+    assert ([cause["runs"] for cause in report["causes"]], len(report["repaired"])) == ([101], 100)
+    assert len(client.post(f"{RUNS}/repair", json={"limit": None}).json()["repaired"]) == 101
 
 
 def test_repair_sends_a_lost_run_again(client, h):

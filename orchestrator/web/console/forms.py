@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import PydanticUserError
+from pydantic import PydanticUserError, ValidationError
 
+from orchestrator.cli import exact_json
+from orchestrator.cli.failures import Failure
 from orchestrator.errors import InvalidInput
 from orchestrator.options import Signal
 
@@ -78,8 +81,19 @@ def _field(name: str | None, given: dict[str, Any], root: dict[str, Any], requir
     return Field(name, label, kind, required, len(options) < len(every), given.get("description", ""), shown, choices)
 
 
-def payload_of(fields: Sequence[Field], form: Mapping[str, str]) -> Any:
-    """A field left blank takes its default. The model itself checks the result."""
+def payload_of(signal: Signal, form: Mapping[str, str]) -> Any:
+    """What was typed, with every digit of an amount. A field left blank takes its default."""
+    typed, validated = _typed(fields_of(signal), form), None
+    # Sending the signal reports what is wrong with it.
+    with contextlib.suppress(ValidationError):
+        validated = signal.adapter.validate_python(typed, by_name=True) if signal.adapter else None
+    try:
+        return exact_json.settle(typed, validated)
+    except Failure as error:
+        raise InvalidInput(error.message) from None
+
+
+def _typed(fields: Sequence[Field], form: Mapping[str, str]) -> Any:
     values = {}
     for field in fields:
         text = form.get(field.key, "")
@@ -94,7 +108,7 @@ def _parsed(field: Field, text: str) -> Any:
     if field.kind == "number":
         return _number(field, text.strip())
     try:
-        return json.loads(text)
+        return exact_json.parse(text)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{field.label} must be JSON ({error}).") from None
 

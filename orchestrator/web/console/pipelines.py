@@ -211,7 +211,7 @@ def _conflict(call: Call, current: SavedPipeline) -> Response:
         if name in form and form[name].strip() != theirs[name]
     ]
     problem = (
-        f"The pipeline was saved, or turned on or off, while you were editing. It is at version {current.version}, and is "
+        f"The pipeline changed while you were editing. It is at version {current.version}, and is "
         f"{'active' if current.active else 'turned off'}. Take over what you want to keep, and save again."
     )
     conflict = Conflict(list(lines)[2:], settings)  # the first two lines would name the files

@@ -59,6 +59,6 @@ def _signal(call: Call, run: RunRow) -> str:
         raise InvalidInput("The form does not say which question it answers. Load the page again.")
     payload = None
     if plan and name in plan.signals:
-        payload = forms.payload_of(forms.fields_of(plan.signals[name]), call.form)
+        payload = forms.payload_of(plan.signals[name], call.form)
     signalling.signal(call.engine, run.id, name, payload, None, visit, None, by=call.by, answers=answers)
     return name
