@@ -142,16 +142,20 @@ def _deliver(engine: Engine, report: _Repair) -> None:
     now = engine.database.now()
     with engine.database.connect() as connection:
         unrouted = events.unrouted(connection, now)
-    for event_id in [] if report.dry_run else unrouted:
-        events.route(engine.database, event_id)
+    if not report.dry_run:
+        for event_id in unrouted:
+            events.route(engine.database, event_id)
     with engine.database.connect() as connection:
         letters = Counter([*inbox.all_addressees(connection), *due.subscribers_of_new_events(connection)])
-        runs = [run for run_id in letters if (run := checkpoints.read(connection, run_id))]
-    for run in runs:
-        why = f"{letters[run.id]} signal(s), event(s) or notice(s) for it were committed and not yet delivered."
-        report.repaired.add(run, "deliver", why, cause="undelivered")
-        if not report.dry_run:
-            courier.deliver(engine, [run.id], in_worker=True, wait=False)
+    run_ids = sorted(letters)
+    for start in range(0, len(run_ids), recovery.BATCH):
+        with engine.database.connect() as connection:
+            batch = checkpoints.read_many(connection, run_ids[start : start + recovery.BATCH])
+        for run in batch:
+            why = f"{letters[run.id]} signal(s), event(s) or notice(s) for it were committed and not yet delivered."
+            report.repaired.add(run, "deliver", why, cause="undelivered")
+            if not report.dry_run:
+                courier.deliver(engine, [run.id], in_worker=True, wait=False)
 
 
 def _recover(engine: Engine, report: _Repair) -> None:

@@ -10,10 +10,9 @@ from contextlib import ExitStack
 import pytest
 
 from tests import rig
-from tests.compatibility import billing
+from tests.compatibility import billing, release
 from tests.compatibility.recording import connect
 
-RELEASE = "94e92d7"
 REFUNDED = "19.90 2026-03-28T09:00:00+01:00"
 RESULTS = {"Refund": [REFUNDED], "Invoice": [[1, 2, 3]], "Sync": [1, 2], "Statement": [[REFUNDED, 1, 2, 3]]}
 ENTRIES = {
@@ -31,13 +30,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def old_code(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("old")
-    command = [rig.require_program("git"), "archive", RELEASE, "orchestrator", "stores", "tasks"]
-    archive = subprocess.run(command, cwd=rig.ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"This copy of the repository lacks commit {RELEASE}, which is 0.1.0")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder
+    return release.unpack(tmp_path_factory.mktemp("old"))
 
 
 class Deployment:
@@ -48,9 +41,8 @@ class Deployment:
         self.setup = stack.enter_context(
             rig.Setup("tests.compatibility.billing", broker, url, env={"BILLING_FOLDER": folder})
         )
-        paths = [old_code, old_code / "stores", old_code / "tasks", rig.ROOT]
         self.places = {
-            "old": {"cwd": old_code, "env": {**self.setup.env, "PYTHONPATH": os.pathsep.join(map(str, paths))}},
+            "old": {"cwd": old_code, "env": {**self.setup.env, "PYTHONPATH": release.python_path(old_code)}},
             "new": {"cwd": rig.ROOT, "env": self.setup.env},
         }
         with connect(url) as connection:
