@@ -111,7 +111,7 @@ class Worker:
         )
 
         def deliver() -> None:
-            if self.consumer is not None and self._taking.pop(protocol["id"], None):
+            if self.consumer is not None and self._taking.pop(protocol["id"], None) is not None:
                 # The callbacks are how an autoscaler hears of a task.
                 consumer.strategies[STEP_TASK](delivery, None, _nothing, _nothing, consumer.on_task_message)
 
