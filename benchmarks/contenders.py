@@ -34,17 +34,21 @@ class Contender:
         began = time.monotonic()
         return self.finish(flows, steps, io) - began
 
+    def lone_seconds(self):
+        """From a start until its caller has the result."""
+        return self.seconds()
+
     def warm(self, sizes, io=0.0):
         """Until connections are open and statements prepared."""
         self.seconds(min(max(sizes.batch // 4, 2), self.largest_batch), io=io)
 
-    def rate(self, sizes, io=0.0):
+    def rate(self, sizes, io=0.0, steps=STEPS):
         """Steps a second."""
-        batch = min(sizes.batch, self.largest_batch)
-        times = [self.seconds(batch, io=io)]
+        batch = min(sizes.batch * STEPS // steps, self.largest_batch)
+        times = [self.seconds(batch, steps, io)]
         while sum(times) < sizes.seconds:
-            times.append(self.seconds(batch, io=io))
-        return len(times) * batch * STEPS / sum(times)
+            times.append(self.seconds(batch, steps, io))
+        return len(times) * batch * steps / sum(times)
 
     def processes(self):
         parents = [psutil.Process(pid) for pid in self.pids]
@@ -63,8 +67,17 @@ class OnCelery(Contender):
         return self.stamps.last_of(flows)
 
 
-def _worker(module, broker, database, slots):
-    env = {"BENCHMARK_WORKER": 1, "CELERY_BROKER_URL": broker, "ORCHESTRATOR_DATABASE": database}
+class Ours(OnCelery):
+    def lone_seconds(self):
+        began = time.monotonic()
+        self.client.result(self.start(STEPS, 0.0).id)
+        seconds = time.monotonic() - began
+        self.stamps.last_of()
+        return seconds
+
+
+def start_worker(module, broker, database, slots, kind="steps"):
+    env = {"BENCHMARK_WORKER": kind, "CELERY_BROKER_URL": broker, "ORCHESTRATOR_DATABASE": database}
     return rig.Worker(module.__name__, concurrency=slots, log_level="WARNING", env=env)
 
 
@@ -78,18 +91,22 @@ def ours(lab, database, slots=2, mode="default"):
 
     with contextlib.closing(flows.engine.database):
         flows.migrate()
-        with _worker(durable, broker, database, slots) as worker:
-            yield OnCelery(worker, broker, flows, start)
+        with start_worker(durable, broker, database, slots) as worker:
+            yield Ours(worker, broker, flows, start)
 
 
 @contextlib.contextmanager
-def chain(lab, database=None, slots=2):
+def chain(lab, database=None, slots=2, chords=False):
     broker = lab.broker()
 
     def start(steps, io):
+        if steps == 1:
+            app.tasks["work"].delay(io, True)
+            return
         celery.chain([app.tasks["work"].si(io, n == steps - 1) for n in range(steps)], app=app).apply_async()
 
-    with plain.build(broker) as app, _worker(plain, broker, None, slots) as worker:
+    kind = "chords" if chords else "steps"
+    with plain.build(broker, chords) as app, start_worker(plain, broker, None, slots, kind) as worker:
         yield OnCelery(worker, broker, app, start)
 
 
@@ -139,7 +156,7 @@ class Entry(NamedTuple):
 
 CONTENDERS = {
     "default": Entry("orchestrator, default", ours),
-    "express": Entry("orchestrator, express", partial(ours, mode="express")),
+    "brokered": Entry("orchestrator, express=False", partial(ours, mode="brokered")),
     "chain": Entry("Celery chain, not durable", chain, uses_postgres=False),
     "dbos": Entry("DBOS, in process", dbos),
     "dbos-2": Entry("DBOS, in two processes", partial(dbos, processes=2)),

@@ -49,6 +49,11 @@ class Result:
     def target(self, *details):
         self.targets.append(Target(*details))
 
+    def ratio(self, name, figures, own, other, rule, bound):
+        """A target for one contender's figure over another's, if both took part."""
+        if own in figures and other in figures:
+            self.target(name, figures[own] / figures[other], rule, bound)
+
 
 def number(value):
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

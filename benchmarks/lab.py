@@ -7,7 +7,7 @@ import random
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import sqlalchemy as sa
@@ -40,9 +40,12 @@ class Sizes:
     soak: int = 100_000
     idle: float = 60  # seconds; a worker tidies up once a minute
     tasks: int = 1000
+    fan_outs: tuple[int, ...] = (1000, 10_000)
+    backlog: int = 10_000
 
 
 QUICK = Sizes(1, 10, 0, 5, 4, ended=5000, sweeping=2, loop=200, window=20, soak=1000, idle=3, tasks=100)
+QUICK = replace(QUICK, fan_outs=(50,), backlog=100)
 
 
 class Lab:

@@ -88,13 +88,8 @@ class Orchestrator:
         engine.registry.built_in[TASK_FLOW] = task_flow(engine)
         engine.registry.sources.append(self._find_pipeline)
         engine.schedule_sources.append(self._pipeline_schedules)
-        Installation(
-            self.app,
-            partial(execute, engine),
-            partial(MaintenanceThreads, engine),
-            self._modules,
-            engine.environment.sender.send_events,
-        )
+        maintenance, send_events = partial(MaintenanceThreads, engine), engine.environment.sender.send_events
+        Installation(self.app, partial(execute, engine), maintenance, self._modules, send_events)
         self.app.flows = self
 
     def _modules(self) -> list[str]:
@@ -212,6 +207,7 @@ class Orchestrator:
         delay: Duration | datetime | None = None,
         queue: str | None = None,
         priority: int | None = None,
+        fair_key: Any = None,
     ) -> Run:
         """Start a run, and return once its row is written. With a session or a hero, it commits when that does.
 
@@ -219,7 +215,8 @@ class Orchestrator:
 
         >>> run = flows.start(Checkout(order_id=order.id), hero=order)
         """
-        new, where = starting.new_run_for(self.engine, flow, state), starting.Placement(context, delay, queue, priority)
+        new = starting.new_run_for(self.engine, flow, state)
+        where = starting.Placement(context, delay, queue, priority, fair_key)
         return snapshot(starting.start(self.engine, new, where, hero, key, on_duplicate, session, dedupe))
 
     def start_many(
@@ -231,9 +228,10 @@ class Orchestrator:
         delay: Duration | datetime | None = None,
         queue: str | None = None,
         priority: int | None = None,
+        fair_key: Any = None,
     ) -> list[Run]:
         """Start all of these runs in one transaction, or none."""
-        where = starting.Placement(context, delay, queue, priority)
+        where = starting.Placement(context, delay, queue, priority, fair_key)
         return [snapshot(run) for run in starting.start_many(self.engine, flows, where, session)]
 
     def signal(

@@ -11,7 +11,7 @@ from benchmarks.apps.stamps import Stamps
 from orchestrator import Flow, Orchestrator, Signal, step
 
 
-def _straight(name, steps, express):
+def _straight(name, steps, **options):
     def work(number):
         def body(self, ctx):
             if self.io:
@@ -21,19 +21,43 @@ def _straight(name, steps, express):
         return step(body)
 
     body = {"__module__": __name__, "__annotations__": {"io": float}, **{f"step{n}": work(n) for n in range(steps)}}
-    return types.new_class(name, (Flow,), {"express": express}, lambda namespace: namespace.update(body))
+    return types.new_class(name, (Flow,), options, lambda namespace: namespace.update(body))
 
 
 def build(broker, database):
     flows, stamps = Orchestrator(Celery("durable", broker=broker, set_as_current=False), database), Stamps(broker)
-    for steps in (10, 20):
-        flows.register(_straight(f"default{steps}", steps, express=False))
-        flows.register(_straight(f"express{steps}", steps, express=True))
+    for steps in (1, 10, 20):
+        flows.register(_straight(f"default{steps}", steps))
+        flows.register(_straight(f"brokered{steps}", steps, express=False))
 
     @flows.listen
     def stamp_ending(event):
-        if event.kind == "run_ended" and event.status == "finished":
+        if event.kind == "run_ended" and event.status == "finished" and event.flow not in ("Child", "celery.task"):
             stamps.stamp()
+
+    @flows.app.task(name="work", shared=False, ignore_result=True)
+    def work(stamp=False):
+        if stamp:
+            stamps.stamp("plain")
+
+    @flows.register
+    class Child(Flow):
+        @step
+        def work(self, ctx):
+            pass
+
+    @flows.register
+    class Fan(Flow):
+        size: int
+        tasks: bool = False
+
+        @step
+        def spawn(self, ctx):
+            return ctx.spawn(work.s() if self.tasks else Child() for _ in range(self.size))
+
+        @step
+        def join(self, ctx):
+            return ctx.finish(len(ctx.results))
 
     @flows.register
     class Gate(Flow):

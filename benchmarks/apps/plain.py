@@ -1,4 +1,4 @@
-"""A bare Celery application, without a result backend: the cheapest chain that there is."""
+"""A bare Celery application, and the cheapest chain that there is: only a chord's header stores results."""
 
 import os
 import time
@@ -8,9 +8,12 @@ from celery import Celery
 from benchmarks.apps.stamps import Stamps
 
 
-def build(broker):
-    app, stamps = Celery("plain", broker=broker, set_as_current=False), Stamps(broker)
-    app.conf.task_ignore_result = True
+def build(broker, chords=False):
+    app, stamps = (
+        Celery("plain", broker=broker, backend=broker if chords else None, set_as_current=False),
+        Stamps(broker),
+    )
+    app.conf.task_ignore_result = not chords
 
     @app.task(name="work", shared=False)
     def work(io, last):
@@ -23,4 +26,4 @@ def build(broker):
 
 
 if "BENCHMARK_WORKER" in os.environ:
-    app = build(os.environ["CELERY_BROKER_URL"])
+    app = build(os.environ["CELERY_BROKER_URL"], os.environ["BENCHMARK_WORKER"] == "chords")

@@ -12,7 +12,7 @@ def profile(lab):
     which is not durable: the difference is the wait for the disk.
     """
     result, sizes = Result(), lab.sizes
-    for name in (name for name in ("chain", "default", "express") if name in lab.contenders):
+    for name in (name for name in ("chain", "default", "brokered") if name in lab.contenders):
         entry = CONTENDERS[name]
         for flushes in (True, False) if entry.uses_postgres else (True,):
             title = entry.title if flushes else f"{entry.title}, unflushed"

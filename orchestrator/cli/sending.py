@@ -42,6 +42,7 @@ _dedupe_option = click.option("--dedupe", metavar="TOKEN", help="Send nothing if
 @click.option("--delay", type=duration_or_time, metavar="WHEN", help="Begin after a duration (15m), or at a time.")
 @click.option("--queue", help="The Celery queue for steps that name none.")
 @click.option("--priority", type=click.IntRange(0, 255), help="The Celery priority of its messages.")
+@click.option("--fair-key", help="Runs that wait on one queue take turns by this key, such as a tenant.")
 @click.option("--wait", is_flag=True, help="Wait for the run, and print its result as `result` does.")
 @timeout_option
 @json_option

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
@@ -147,20 +149,27 @@ def history(
     return found if len(found) == limit else with_current_entry(run, found)
 
 
+def _wait_until_stopped(engine: Engine, run_id: str, timeout: float) -> RunRow:
+    began, woken = time.monotonic(), threading.Event()
+    with engine.database.notifications.subscribed(run_id, woken.set):
+        run = load(engine, run_id, state=False)
+        while not run.status.ended and run.status is not Status.PAUSED:
+            waited = time.monotonic() - began
+            if waited >= timeout:
+                late = snapshots(engine, [load(engine, run_id)])[0].masked()
+                raise TimeoutError(f"Run {run.id} is still {run.status} at {run.step}. {late.reason or ''}".strip())
+            engine.environment.wait_for_run(run, woken, waited, timeout - waited)
+            woken.clear()
+            with contextlib.suppress(DatabaseUnavailable):
+                run = load(engine, run_id, state=False)
+    return run
+
+
 def result(engine: Engine, run_id: Any, timeout: Duration | None) -> Any:
-    give_up = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
-    began = time.monotonic()
+    patience = math.inf if timeout is None else seconds(timeout, "timeout")
     if started_here(engine, run_id_of(run_id)):
         raise RunNotFound(f"Run {run_id_of(run_id)} cannot begin until its start is committed. Wait for it after that.")
-    run = load(engine, run_id, state=False)
-    while not run.status.ended and run.status is not Status.PAUSED:
-        left = 1.0 if give_up is None else give_up - time.monotonic()
-        if left <= 0:
-            late = snapshots(engine, [load(engine, run_id)])[0].masked()
-            raise TimeoutError(f"Run {run.id} is still {run.status} at {run.step}. {late.reason or ''}".strip())
-        engine.environment.wait_for_run(run, time.monotonic() - began, left)
-        with contextlib.suppress(DatabaseUnavailable):
-            run = load(engine, run_id, state=False)
+    run = _wait_until_stopped(engine, run_id_of(run_id), patience)
     final = snapshots(engine, [load(engine, run_id)])[0]
     if run.status is Status.FINISHED:
         return final.result

@@ -41,6 +41,7 @@ class Placement:
     delay: Any = None
     queue: str | None = None
     priority: int | None = None
+    fair_key: Any = None
 
 
 def new_run_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = None) -> NewRun:
@@ -73,6 +74,10 @@ def _placed(engine: Engine, new: NewRun, where: Placement) -> tuple[NewRun, str 
     return new, engine.bounds.encode(dict(where.context), "The context")
 
 
+def _fair_key(where: Placement) -> str | None:
+    return None if where.fair_key is None else validation.key(where.fair_key, "fair_key")
+
+
 def start(
     engine: Engine,
     new: NewRun,
@@ -86,6 +91,7 @@ def start(
     one_of(on_duplicate, POLICIES, "on_duplicate", InvalidInput)
     new, context = _placed(engine, new, where)
     fields: dict[str, Any] = {"context": context, "run_key": None if key is None else validation.key(key, "key")}
+    fields["fair_key"] = _fair_key(where)
     exclusive = (hero is not None or key is not None) and on_duplicate != "allow"
     if hero is not None:
         found = engine.integration.identify(hero)
@@ -212,10 +218,11 @@ def start_many(engine: Engine, flows: Iterable[Any], where: Placement, session: 
     if isinstance(flows, Flow | str):
         raise InvalidInput("start_many takes a list of flow instances. For one, use start.")
     placed = [_placed(engine, new_run_for(engine, flow), where) for flow in flows]
-    schema_map = schema_map_of(engine, session)
+    fields: dict[str, Any] = {"schema_map": schema_map_of(engine, session), "fair_key": _fair_key(where)}
+    fields["batch"] = validation.new_run_id()
     with writing(engine, session) as unit:
         now = engine.database.now()
-        runs = [new_run(engine, new, now, context=context, schema_map=schema_map) for new, context in placed]
+        runs = [new_run(engine, new, now, context=context, **fields) for new, context in placed]
         _keep_hidden(engine, runs)
         checkpoints.insert(unit.connection, runs)
         _announce_later(engine, unit, runs)

@@ -40,7 +40,12 @@ def dump(engine: Engine, limit: int) -> dict[str, Any]:
 
 def describe(definition: Definition) -> dict[str, Any]:
     steps = [_step(spec) for spec in definition.steps.values()]
-    return {"name": definition.name, "version": definition.version, "express": definition.express is not False, "steps": steps}
+    return {
+        "name": definition.name,
+        "version": definition.version,
+        "express": definition.express is not False,
+        "steps": steps,
+    }
 
 
 def _step(spec: StepSpec) -> dict[str, Any]:

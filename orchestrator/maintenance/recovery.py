@@ -47,7 +47,8 @@ def send_timers(engine: Engine) -> bool:
         backlog.add_stored(database, due_now)
     for run in backlog.windows(database, now):
         publishing.refill(engine, run, in_worker=True)
-    sent, full = [], set()
+    sent: list[RunRow] = []
+    full = set()
     for run in found[len(due_now) :]:
         if (run.queue, run.priority) not in full and windows.needs_count(run):
             publishing.send(engine, reserve(engine, sent), in_worker=True)

@@ -205,12 +205,13 @@ class Pipelines:
         delay: Duration | datetime | None = None,
         queue: str | None = None,
         priority: int | None = None,
+        fair_key: Any = None,
     ) -> Run:
         """Start a job of the latest version. The options are those of `flows.start`.
 
         Raises `InvalidInput` naming each wrong input, and `InvalidTransition` for an inactive pipeline.
         """
-        where = starting.Placement(context, delay, queue, priority)
+        where = starting.Placement(context, delay, queue, priority, fair_key)
         return snapshot(
             starting.start(self.engine, self.seed(id, inputs), where, hero, key, on_duplicate, session, dedupe)
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -33,8 +34,8 @@ class Environment(Protocol):
     def is_eager(self) -> bool:
         """True if the application runs its tasks where they are called, and so may have no worker for a run."""
 
-    def wait_for_run(self, run: RunRow, waited: float, left: float) -> None:
-        """Return when the run may have ended, and within `left` seconds. The caller has `waited` for it so far."""
+    def wait_for_run(self, run: RunRow, woken: threading.Event, waited: float, left: float) -> None:
+        """Return once `woken` is set or it is time to poll, and within `left` seconds. The caller has `waited`."""
 
     def wait_for_leases(self) -> None:
         """Return once every living worker has had time to renew its lease."""

@@ -28,8 +28,11 @@ class Live:
     def is_eager(self) -> bool:
         return bool(self._engine.app.conf.task_always_eager)
 
-    def wait_for_run(self, run: RunRow, waited: float, left: float) -> None:
-        time.sleep(min(0.005 + waited / 20, 0.25, left))
+    def wait_for_run(self, run: RunRow, woken: threading.Event, waited: float, left: float) -> None:
+        if run.parent_id is None and self._engine.database.notifications.listen():
+            woken.wait(min(0.1 + waited / 5, 1.0, left))
+        else:
+            woken.wait(min(0.005 + waited / 20, 0.25, left))
 
     def wait_for_leases(self) -> None:
         time.sleep(2 * self._engine.settings.heartbeat + 1)

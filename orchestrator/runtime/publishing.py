@@ -9,6 +9,7 @@ from datetime import datetime
 from orchestrator.machine.routing import resend_time
 from orchestrator.runtime.engine import Engine, log
 from orchestrator.runtime.outages import log_unexpected
+from orchestrator_stores.enums import Status
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import due
@@ -47,9 +48,8 @@ def refill(engine: Engine, run: RunRow, *, from_backlog: bool = True, in_worker:
     if not engine.environment.reaches_workers:
         return 0
     try:
-        found = reserve(
-            engine, engine.environment.windows.next_to_send(engine.database, run, from_backlog=from_backlog)
-        )
+        chosen = engine.environment.windows.next_to_send(engine.database, run, from_backlog=from_backlog)
+        found = reserve(engine, chosen)
     except DatabaseUnavailable as error:
         log_unexpected(engine, f"send the backlog of the queue {run.queue!r}", error)
         return 0
@@ -61,6 +61,9 @@ def announce(engine: Engine, transition: Transition, *, in_worker: bool = False)
     engine.observers.committed(transition)
     if transition.run.fence != transition.before.fence:
         _send_new(engine, [transition.run], in_worker)
+    if transition.run.status.ended or transition.run.status is Status.PAUSED:
+        # Hardly anyone waits for a child, and a fan-out would pay for each.
+        engine.database.notifications.notify(transition.run.id, other_processes=transition.run.parent_id is None)
     if transition.children:
         announce_start(engine, transition.children, in_worker=in_worker)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 
 from orchestrator.runtime.environment import MessageSender
@@ -27,7 +28,7 @@ class Manual:
     def is_eager(self) -> bool:
         return False
 
-    def wait_for_run(self, run: RunRow, waited: float, left: float) -> None:
+    def wait_for_run(self, run: RunRow, woken: threading.Event, waited: float, left: float) -> None:
         raise TimeoutError(
             f"Run {run.id} is {run.status}, and only the harness moves it. Call drain or speedrun first."
         )

@@ -36,6 +36,8 @@ class Start(Body):
     """In seconds."""
     queue: str | None = None
     priority: Annotated[int, Field(ge=0, le=255)] | None = None
+    fair_key: str | int | None = None
+    """Runs that wait on one queue take turns by this key, such as a tenant."""
 
 
 class Signalling(Body):

@@ -31,7 +31,7 @@ _INTERRUPTIONS = (DatabaseUnavailable, sa.exc.SQLAlchemyError, SoftTimeLimitExce
 
 
 class Checkpoint:
-    """`transaction` is the step's own, if it has written. After `commit`, `claimed` is the other run that it claimed, if any."""
+    """`transaction` is the step's own, if it has written. `claimed` is another run that `commit` has claimed."""
 
     def __init__(
         self,

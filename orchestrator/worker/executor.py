@@ -87,10 +87,8 @@ class _Execution:
             self.untold_parent = None
         elif not next_is_sibling:
             self._tell_parent()
-        keeps_place = run.backlog or (
-            run.resend_at and (run.queue, run.due_at) == (transition.before.queue, run.updated_at)
-        )
-        if following is None and self.handoff.has_backlog and not keeps_place:
+        replaced = run.resend_at and (run.queue, run.due_at) == (transition.before.queue, run.updated_at)
+        if following is None and self.handoff.has_backlog and not (replaced or run.backlog):
             publishing.refill(self.engine, transition.before, in_worker=True)
 
     def _tell_parent(self) -> None:

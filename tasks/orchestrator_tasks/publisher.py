@@ -180,11 +180,9 @@ class Publisher:
         """Send task events as one message, in the form that Celery's own batches have."""
 
         def publish(line: _Line) -> None:
-            exchange, dispatcher = line.events.exchange, line.events
-            options = {"serializer": dispatcher.serializer, "delivery_mode": dispatcher.delivery_mode}
-            line.producer.publish(
-                events, routing_key="task.multi", exchange=exchange.name, declare=[exchange], **options
-            )
+            exchange = line.events.exchange
+            options = {"serializer": line.events.serializer, "delivery_mode": line.events.delivery_mode}
+            line.producer.publish(events, "task.multi", exchange=exchange.name, declare=[exchange], **options)
 
         own = self._own
         if time.monotonic() >= own.resting_until:

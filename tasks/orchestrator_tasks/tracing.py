@@ -32,10 +32,8 @@ def describe_worker(sender: Any, request: Any, **_: Any) -> None:
     """A `task_received` handler. Flower can turn a worker's task events on at any time."""
     if request.type == STEP_TASK:
         events = sender.event_dispatcher
-        wanted = (
-            events and events.enabled and request.task.send_events and (not events.groups or "task" in events.groups)
-        )
-        request.request_dict[_SENDS_EVENTS] = bool(wanted)
+        sending = events and events.enabled and (not events.groups or "task" in events.groups)
+        request.request_dict[_SENDS_EVENTS] = bool(sending and request.task.send_events)
         request.request_dict[_ONE_TASK] = sender.controller.max_tasks_per_child == 1
 
 

@@ -15,18 +15,18 @@ def test_the_command_measures_our_contenders_and_the_chain(tmp_path):
     rig.require_program("redis-server")
     rig.require_program("initdb", "/usr/lib/postgresql/*/bin")
     path = tmp_path / "report.json"
-    options = ["--quick", "--only", "throughput,trips", "--contenders", "default,express,chain", "--json", path]
+    options = ["--quick", "--only", "throughput,trips", "--contenders", "default,brokered,chain", "--json", path]
     with rig.Process([sys.executable, "-m", "benchmarks", *options]) as command:
         assert command.wait(220) == 0
     report = json.loads(path.read_text())
     rows = report["sections"]["throughput"]
-    assert list(rows) == ["orchestrator, default", "orchestrator, express", "Celery chain, not durable"]
+    assert list(rows) == ["orchestrator, default", "orchestrator, express=False", "Celery chain, not durable"]
     assert all(figure["median"] > 0 for row in rows.values() for figure in row.values())
     assert report["setup"]["fsync"] == "on"
     assert "Default steps/s over a plain chain's" in command.logs()
     # On a loaded machine the sweeper's own queries blur the count.
-    default, express = (row["round trips a step"]["median"] for row in report["sections"]["trips"].values())
-    assert (round(default), round(express)) == (2, 1)
+    default, brokered = (row["round trips a step"]["median"] for row in report["sections"]["trips"].values())
+    assert (round(default), round(brokered)) == (1, 2)
 
 
 def test_an_unknown_section_is_refused_with_the_known_ones():

@@ -20,6 +20,7 @@ from orchestrator_stores.db import migrate
 from orchestrator_stores.db.connections import Target
 from orchestrator_stores.db.database import Database
 from orchestrator_stores.db.drivers import CONNECT_ARGUMENTS
+from orchestrator_stores.db.notifications import Notifications
 from orchestrator_stores.errors import ConfigurationError, SchemaError
 
 _DRIVERS = {
@@ -113,6 +114,9 @@ class BorrowedDatabase(Database):
     def __init__(self, alias: str, **options: Any) -> None:
         super().__init__(url_of(alias), **options)
         self._alias = alias
+
+    def _make_notifications(self) -> Notifications:
+        return Notifications(None)
 
     def checkout(self) -> sa.Connection:
         return borrow(self._alias)

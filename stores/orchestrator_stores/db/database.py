@@ -18,6 +18,7 @@ import sqlalchemy as sa
 from orchestrator_stores.columns import MYSQL, ServerTime
 from orchestrator_stores.db import health, migrate
 from orchestrator_stores.db.connections import PING_AFTER_IDLE, Target, limit_of, make_engine, shown, url_of
+from orchestrator_stores.db.notifications import Notifications
 from orchestrator_stores.db.outages import cause_of, is_outage
 from orchestrator_stores.db.slots import DEFAULT_LIMIT, Slots
 from orchestrator_stores.errors import DatabaseUnavailable, SchemaError
@@ -61,7 +62,11 @@ class Database:
         self._slots = Slots(max_connections or limit_of(target) or DEFAULT_LIMIT)
         self._checked = False
         self._reading: tuple[datetime, float] | None = None
+        self.notifications = self._make_notifications()
         _databases.add(self)
+
+    def _make_notifications(self) -> Notifications:
+        return Notifications(self.checkout if self.is_postgres else None)
 
     def __str__(self) -> str:
         return shown(self.url)
@@ -83,6 +88,7 @@ class Database:
             return self._engine
 
     def close(self) -> None:
+        self.notifications.close()
         if self._engine is not None:
             self._engine.dispose()
 
@@ -276,6 +282,7 @@ def _after_fork_in_child() -> None:
     for database in _databases:
         database._gate = threading.RLock()
         database._slots = Slots(database._slots.limit)
+        database.notifications = database._make_notifications()
         if database._engine is not None:
             _inherited.append(database._engine)
             database._engine = None

@@ -85,6 +85,12 @@ def allow_slow_statements(connection: sa.Connection, name: str | None = None) ->
         link.may_be_slow, link.name = True, name
 
 
+def is_pooled(connection: sa.Connection) -> bool:
+    """True if the connection goes through a pooler such as PgBouncer."""
+    link = connection.info.get(_LINK)
+    return bool(link and link.identity and link.identity.pooled)
+
+
 def _watch_method(dialect: sa.Dialect, name: str, watchdog: Watchdog, connection_of: Callable[[Any], Any]) -> None:
     method = getattr(dialect, name)
 

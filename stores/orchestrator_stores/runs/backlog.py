@@ -108,7 +108,7 @@ def next_runs(connection: sa.Connection, window: str, after: str, now: datetime,
 
 
 @functools.cache
-def _counting(has_priority: bool) -> sa.Select[Any]:
+def _counting(has_priority: bool) -> sa.Executable:
     priority = runs.c.priority == sa.bindparam("priority") if has_priority else runs.c.priority.is_(None)
     sent = (
         sa.select(runs.c.due_at)
