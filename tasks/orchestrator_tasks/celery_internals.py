@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import celery
 from celery import Celery, Task
 from celery.app.amqp import Queues
+from celery.utils.functional import arity_greater
 from celery.worker.request import Request
 
 from orchestrator_tasks.messages import STEP_TASK
@@ -41,6 +43,23 @@ def check_arguments(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     """Raise TypeError if `apply_async` would refuse these arguments."""
     if task.typing and hasattr(task, "__header__"):
         task.__header__(*args, **kwargs)
+
+
+def dump_models(task: Task | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The arguments as `apply_async` sends them: newer Celery dumps the models of a task with `pydantic=True`."""
+    dump = getattr(task, "_dump_pydantic_arguments", None)
+    return dump(args, kwargs) if dump else (args, kwargs)
+
+
+def takes_several(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the task is unbound, and takes more than one positional argument besides these."""
+    header = getattr(task, "__header__", None)
+    if header is None or isinstance(header, partial):
+        return False
+    try:
+        return bool(arity_greater(partial(header, *args, **kwargs), 1))
+    except (TypeError, ValueError):
+        return bool(arity_greater(header, 1))
 
 
 def pool_job(request: Request) -> Any:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, time
 from typing import Any
 
-from celery.canvas import Signature
+from celery.result import ResultBase
 from kombu import serialization
 from kombu.exceptions import DecodeError, EncodeError, SerializerNotInstalled
 from kombu.utils import json as kombu_json
 
+__all__ = ["EncodeError"]
 
-def encode_arguments(serializer: str, signature: Signature) -> str:
+
+def encode_arguments(serializer: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """Raises TypeError or ValueError if the task would not get what a broker would give it."""
-    given = [list(signature.args), dict(signature.kwargs)]
+    given = [list(args), dict(kwargs)]
     text: str = kombu_json.dumps(given)
     if serializer == "json":
         return text
@@ -27,12 +29,45 @@ def encode_arguments(serializer: str, signature: Signature) -> str:
     return text
 
 
-def refuse_changed_result(serializers: Iterable[str], value: Any) -> None:
+def encode_result(value: Any) -> str:
+    """A result with its types, as the next task gets it. Raises `EncodeError`."""
+    try:
+        return str(kombu_json.dumps(value.as_tuple() if isinstance(value, ResultBase) else value))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise EncodeError(error) from None
+
+
+def decode(text: str) -> Any:
+    return kombu_json.loads(text)
+
+
+def without_types(text: str) -> str:
+    """Kombu's JSON as plain JSON, in which a decimal, a date or a UUID is text."""
+    if '"__type__"' not in text and "NaN" not in text and "Infinity" not in text:
+        return text
+
+    def plain(found: dict[str, Any]) -> Any:
+        if found.keys() != {"__type__", "__value__"}:
+            return found
+        return str(kombu_json.object_hook(found)) if found["__type__"] == "uuid" else found["__value__"]
+
+    return json.dumps(json.loads(text, object_hook=plain, parse_constant=str))
+
+
+def _as_plain_json(value: Any) -> Any:
+    return json.loads(json.dumps(value))
+
+
+def with_types(value: Any) -> Any:
+    return kombu_json.loads(kombu_json.dumps(value))
+
+
+def refuse_changed_result(serializers: Iterable[str], value: Any, saved: Callable[[Any], Any] = _as_plain_json) -> None:
     """Raises ValueError if an application that uses these serializers would expect more than the result's JSON."""
     for serializer in sorted(set(serializers) - {"json"}):
         expected = _through(serializer, value)
         try:
-            change = _change(expected, json.loads(json.dumps(value)))
+            change = _change(expected, saved(value))
         except (TypeError, ValueError) as error:
             change = f"it cannot be saved as it is ({error})"
         if change:

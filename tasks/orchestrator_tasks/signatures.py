@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from celery import Celery, current_task, states
-from celery.app.trace import build_tracer
+from celery import Celery, current_task, signals, states
+from celery.app import trace
+from celery.app.routes import MapRoute
 from celery.canvas import Signature
-from celery.exceptions import Ignore, Retry
+from celery.exceptions import Reject, Retry
 from celery.utils.time import maybe_iso8601, maybe_make_aware, rate
-from kombu.utils import json
 
-from orchestrator_tasks import celery_internals, headers
+from orchestrator_tasks import celery_internals, headers, interception
 from orchestrator_tasks.routing import queue_of
-from orchestrator_tasks.serializing import encode_arguments, refuse_changed_result
+from orchestrator_tasks.serializing import encode_arguments
 
-__all__ = ["Again", "Call", "Signature", "Unsupported", "describe", "invoke"]
+__all__ = ["Again", "Call", "Invocation", "Placement", "Signature", "Unsupported", "describe", "invoke", "place"]
 
-_UNSUPPORTED = ("link", "link_error", "chord", "chain", "expires")
+_PLACING = ("queue", "exchange", "routing_key", "priority", "soft_time_limit", "time_limit", "route_name")
+
+
+class Placement(NamedTuple):
+    """Where a task runs, and under which limits."""
+
+    queue: str
+    priority: int | None
+    timeout: float | None
+    hard_limit: float | None
+    rate: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,65 +42,99 @@ class Call:
 
     task: str
     arguments: str
-    queue: str
-    priority: int | None
-    timeout: float | None
-    hard_limit: float | None
+    placement: Placement
     delay: float | datetime | None
-    rate: str | None
     headers: str | None
 
 
 @dataclass(frozen=True, slots=True)
 class Again:
-    """The task called `retry`."""
+    """The task called `retry`. `arguments` is None if they stay as they were."""
 
     after: float
-    arguments: str
-    cause: str
-
-
-class Unsupported(Exception):
-    """The task did what a child cannot do."""
+    arguments: str | None
+    retry: Retry
 
 
 @dataclass(slots=True)
-class _Calls:
-    """What a running task has asked of Celery."""
+class Invocation:
+    """What came of one call of a task. Unless it was retried or replaced, `state` says whether it has a `value`."""
 
-    retry: Retry | None = None
-    replaced: bool = False
+    state: str
+    value: Any  # or its error
+    traceback: str | None
+    calls: interception.Calls
+    again: Again | None
+
+    @property
+    def requeued(self) -> bool:
+        return isinstance(self.value, Reject) and self.state == states.REJECTED and bool(self.value.requeue)
+
+
+class Unsupported(Exception):
+    """The task did what cannot be done durably."""
 
 
 def describe(app: Celery, signature: Signature) -> Call:
     """Raises ValueError or TypeError for what cannot be one child."""
-    if signature.subtask_type:
-        raise ValueError(f"a {signature.subtask_type} is not one task; spawn its tasks, or write it as a flow")
-    task = app.tasks.get(signature.task)
-    defaults = celery_internals.execution_options(task) if task else {}
-    options = {name: value for name, value in defaults.items() if value is not None} | signature.options
-    for name in _UNSUPPORTED:
-        if signature.options.get(name):
-            raise ValueError(f"`{name}` is not supported on a child; use a later step or a deadline")
+    task, options = app.tasks.get(signature.task), signature.options
+    for name in ("chord", "chain"):
+        if options.get(name):
+            raise ValueError(f"`{name}` is not supported on a child; spawn the whole {name}")
     if task:
         celery_internals.check_arguments(task, signature.args, signature.kwargs)
+    serializer = options.get("serializer") or (task and task.serializer) or app.conf.task_serializer
+    return Call(
+        task=signature.task,
+        arguments=encode_arguments(serializer, signature.args, signature.kwargs),
+        placement=place(app, signature.task, options, lambda: (signature.args, signature.kwargs)),
+        delay=delay_of(options),
+        headers=headers.merged(None, options.get("headers") or {}),
+    )
+
+
+def delay_of(options: Mapping[str, Any]) -> float | datetime | None:
+    return max(options.get("countdown") or 0, 0) or time_of(options.get("eta"))
+
+
+def time_of(option: datetime | str | None) -> datetime | None:
+    return maybe_make_aware(maybe_iso8601(option)) if option else None  # type: ignore[no-any-return]
+
+
+def routes_by_name(app: Celery) -> bool:
+    """False if a function in `task_routes` may look at a task's arguments."""
+    return all(type(route) is MapRoute for route in app.amqp.router.routes)
+
+
+def place(app: Celery, name: str, options: Mapping[str, Any], arguments: Callable[[], tuple[Any, Any]]) -> Placement:
+    """Raises ValueError for a route that leads to no one queue. `arguments` is called only if a route may need them."""
+    task = app.tasks.get(name)
+    if not routes_by_name(app):
+        return _place(app, name, task, options, *arguments())
+    chosen = tuple((option, options[option]) for option in _PLACING if option in options) if options else ()
+    return _place_by_name(app.amqp.router, name, task, chosen)
+
+
+@functools.lru_cache(maxsize=4096)
+def _place_by_name(router: Any, name: str, task: Any, options: tuple[tuple[str, Any], ...]) -> Placement:
+    """Celery makes a new router when the routes change."""
+    return _place(router.app, name, task, dict(options), (), {})
+
+
+def _place(app: Celery, name: str, task: Any, given: Mapping[str, Any], args: Any, kwargs: Any) -> Placement:
+    defaults = celery_internals.execution_options(task) if task else {}
+    options = {name: value for name, value in defaults.items() if value is not None} | dict(given)
     soft, hard = (options.get(name) or app.conf[f"task_{name}"] for name in ("soft_time_limit", "time_limit"))
-    eta = maybe_iso8601(options.get("eta"))
-    route = app.amqp.router.route(dict(options), signature.task, signature.args, signature.kwargs, task)
+    try:
+        route = app.amqp.router.route(options, options.get("route_name") or name, args, kwargs, task)
+    except KeyError as error:
+        raise ValueError(error.args[0]) from None
     # The router adds the default queue to a route that has none, but the exchange and the key decide.
     if route.get("routing_key") and getattr(route.get("queue"), "name", None) == app.conf.task_default_queue:
         del route["queue"]
-    return Call(
-        task=signature.task,
-        arguments=encode_arguments(options.get("serializer") or app.conf.task_serializer, signature),
-        queue=queue_of(app, route),
-        priority=route.get("priority"),
-        timeout=min(filter(None, (soft, hard)), default=None),
-        hard_limit=hard,
-        delay=max(options.get("countdown") or 0, 0) or (eta and maybe_make_aware(eta)),
-        rate=_whole_rate(task.rate_limit) if task and not app.conf.worker_disable_rate_limits else None,
-        headers=headers.merged(None, options.get("headers") or {}),
-    )
+    paced = _whole_rate(task.rate_limit) if task and not app.conf.worker_disable_rate_limits else None
+    timeout = min(filter(None, (soft, hard)), default=None)
+    return Placement(queue_of(app, route), route.get("priority"), timeout, hard, paced)
 
 
 def _whole_rate(rate_limit: str | float | None) -> str | None:
@@ -104,81 +150,49 @@ def _whole_rate(rate_limit: str | float | None) -> str | None:
         period += 1
 
 
-def invoke(app: Celery, name: str, arguments: str, queue: str, request: dict[str, Any]) -> Any:
-    """Return the task's value or `Again`, or raise its error or `Unsupported`. Its signals and handlers run as usual.
+def invoke(
+    app: Celery,
+    name: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    request: dict[str, Any],
+    canvas: dict[str, Any] | None = None,
+) -> Invocation:
+    """Call a task with its signals and handlers, but send and store nothing. Raises `Unsupported`.
 
-    `request` holds what the task reads from `self.request`, such as `id` and `retries`.
+    `request` and `canvas` hold what the task reads from `self.request`, such as `id` and `chain`.
     """
-    task = app.tasks[name]
-    args, kwargs = json.loads(arguments)
-    calls = _Calls()
-    _watch(task)
-    # An eager request makes `retry` raise without publishing, so that the engine can schedule it durably.
-    request = request | {
-        "task": name,
-        "is_eager": True,
-        "ignore_result": True,
-        "delivery_info": {"is_eager": True, "exchange": "", "routing_key": queue},
-        "orchestrator_calls": calls,
-    }
-    traced = build_tracer(name, task, eager=True, propagate=False, app=app)(request["id"], args, kwargs, request)
-    outcome = traced.retval if traced.info is None else traced.info.retval
-    if calls.replaced:
-        raise Unsupported(
-            f"{name} calls self.replace, which a spawned task cannot do. The replacement was not run. Return its "
-            "arguments instead, and spawn it from the next step."
-        )
-    # Celery sends the retry inside `retry`, so it happens whatever the task does afterwards.
-    retry = outcome if isinstance(outcome, Retry) else calls.retry
-    if retry is not None:
-        return _again(task, retry, arguments)
+    task, calls = app.tasks[name], interception.Calls(canvas or {})
+    interception.watch(task)
+    heard = (signals.task_prerun.receivers, signals.task_postrun.receivers, signals.task_success.receivers)
+    code = (task.run, task.before_start, task.on_success, task.after_return)
+    tracer = _tracer(task, code, tuple(map(bool, heard)), trace.logger.isEnabledFor(logging.INFO))
+    # The tracer stores nothing for a request that ignores its result, even under `task_store_eager_result`.
+    traced = tracer(request["id"], args, kwargs, {**request, "task": name, "ignore_result": True, interception.FIELD: calls})
     if traced.info is None:
-        try:
-            refuse_changed_result({task.serializer, app.conf.result_serializer}, outcome)
-        except ValueError as error:
-            raise Unsupported(f"{name} has run, but {error}. Resuming runs it again.") from None
-        return outcome
-    if traced.info.state == states.IGNORED:
-        return None
-    if traced.info.state == states.FAILURE and current_task:
+        state, value, traceback = states.SUCCESS, traced.retval, None
+    else:
+        state, value, traceback = traced.info.state, traced.info.retval, traced.retval.traceback
+    # Celery sends the retry inside `retry`, so it happens whatever the task does afterwards.
+    retry = value if isinstance(value, Retry) else calls.retry
+    if state == states.FAILURE and current_task:
         current_task.request.failure_reported = True  # the step's task must not send `task_failure` again
-    raise outcome
+    return Invocation(state, value, traceback, calls, None if retry is None else _again(task, retry))
 
 
-def _watch(task: Any) -> None:
-    """Have the task's `retry` and `replace` report to `invoke`. When it runs as a plain task, they are unchanged."""
-    if "orchestrator_watched" in vars(task):
-        return
-    plain_retry, plain_replace = task.retry, task.replace
-
-    @functools.wraps(plain_retry)
-    def retry(*args: Any, **options: Any) -> Any:
-        calls = task.request.get("orchestrator_calls") or _Calls()
-        try:
-            calls.retry = plain_retry(*args, **options)
-        except Retry as raised:
-            calls.retry = raised
-            raise
-        return calls.retry
-
-    @functools.wraps(plain_replace)
-    def replace(*args: Any, **options: Any) -> Any:
-        calls = task.request.get("orchestrator_calls")
-        if calls is None:
-            return plain_replace(*args, **options)
-        calls.replaced = True
-        raise Ignore  # as `replace` does on a worker; `autoretry_for` lets it through
-
-    vars(task).update(retry=retry, replace=replace, orchestrator_watched=True)
+@functools.lru_cache(maxsize=1024)
+def _tracer(task: Any, *built_in: Any) -> Any:
+    """`built_in` is what a tracer looks at only once, and a test may change."""
+    return trace.build_tracer(task.name, task, eager=True, propagate=False, app=task.app)
 
 
-def _again(task: Any, retry: Retry, arguments: str) -> Again:
-    after = retry.when
+def _again(task: Any, retry: Retry) -> Again:
+    after, arguments = retry.when, None
     if isinstance(after, datetime):
         after = (maybe_make_aware(after) - datetime.now(UTC)).total_seconds()
     if retry.sig is not None:
         try:
-            arguments = encode_arguments(task.serializer, retry.sig)
+            arguments = encode_arguments(task.serializer, retry.sig.args, retry.sig.kwargs)
         except (TypeError, ValueError) as error:
             raise Unsupported(f"{task.name} cannot be retried: {error}.") from None
-    return Again(max(after or 0, 0), arguments, str(retry))
+    return Again(max(after or 0, 0), arguments, retry)

@@ -12,7 +12,7 @@ from celery import Celery
 from celery.exceptions import Ignore, Retry, SoftTimeLimitExceeded, TaskPredicate, WorkerShutdown, WorkerTerminate
 from celery.utils.imports import symbol_by_name
 
-from orchestrator_tasks import billiard_internals, headers
+from orchestrator_tasks import billiard_internals, carriers, headers
 from orchestrator_tasks.messages import STEP_TASK, StepMessage
 
 __all__ = ["HandedOff", "Outcome", "ReceivedStep", "SoftTimeLimitExceeded", "ends_task", "register_step_task"]
@@ -90,7 +90,7 @@ def _reporting_request(base: Any) -> Any:
     if hasattr(base, "reports_failures"):  # Celery may bind a task more than once
         return base
 
-    class Request(base):  # type: ignore[misc]
+    class Request(carriers.carrying_request(base)):  # type: ignore[misc]
         reports_failures = True
 
         def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> Any:
@@ -148,6 +148,7 @@ def register_step_task(
         super(task_class, task_class).on_bound(app)
         for name, value in _OPTIONS.items():
             setattr(task_class, name, value)
+        task_class.Strategy = staticmethod(carriers.strategy)
         task_class.Request = _reporting_request(symbol_by_name(task_class.Request))
 
     app.task(name=STEP_TASK, bind=True, shared=False, on_bound=classmethod(on_bound), __trace__=tracer, **_OPTIONS)(

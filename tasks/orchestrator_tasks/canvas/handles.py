@@ -1,0 +1,122 @@
+"""What the caller of a durable canvas holds: a signature that starts it, and Celery's own results."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from celery import Celery
+from celery.canvas import Signature
+from kombu.exceptions import OperationalError
+
+from orchestrator_tasks.canvas import nodes, reading
+from orchestrator_tasks.canvas.backend import has_backend, is_stored
+from orchestrator_tasks.canvas.nodes import Chain, Node
+
+# Of the chain and where its results go. Gives the run's id.
+Start = Callable[[Chain, str | None], str]
+
+
+class Durable(Signature):  # type: ignore[misc]
+    """A canvas that is sent as a run. Within another canvas it is the canvas itself, and is sent as that one is."""
+
+    def __init__(self, canvas: Signature, app: Celery, start: Start) -> None:
+        super().__init__(canvas, app=app)
+        self._canvas, self._start = canvas, start
+        self._args: tuple[Any, ...] = ()
+        self._kwargs: dict[str, Any] = {}
+        self["options"] = dict(canvas.options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.subtask_type == "chord" and len(args) == 1 and self.kwargs.get("body") is None:
+            return self._like(self.from_dict({**self, "kwargs": {**self.kwargs, "body": args[0]}}))(**kwargs)
+        if self.subtask_type in ("group", "chord") or self.task == "celery.chunks":  # their keywords are options
+            return self.apply_async(args, **kwargs)
+        return self.apply_async(args, kwargs)
+
+    def apply_async(
+        self, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> Any:
+        """Start one run. Returns what Celery would, with `run_id` added."""
+        given = (*(args or ()), *self._args), {**self._kwargs, **(kwargs or {})}
+        chain = nodes.with_ids(reading.read(self.app, self, *given, options) or [Node(task="celery.accumulate", arguments='[[null], {"index": 0}]')])
+        reading.check_first_arguments(self.app, chain)
+        result = result_of(self.app, chain)
+        result.run_id = self._start(chain, _reply_queue(self.app, result.id))
+        if options.get("add_to_parent", True) and (sender := self.app.current_worker_task):
+            sender.add_trail(result)
+        return result
+
+    def clone(self, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Any:
+        copy = self._like(self._plain().clone(**options))
+        copy.immutable = self.immutable
+        copy._args, copy._kwargs = (*(args or ()), *self._args), {**self._kwargs, **(kwargs or {})}
+        return copy
+
+    partial = clone
+
+    def __or__(self, other: Any) -> Any:
+        following = other._plain() if isinstance(other, Durable) else other
+        joined = self._like(self._plain() | following)
+        joined._args, joined._kwargs = self._args, self._kwargs
+        return joined
+
+    def freeze(self, *args: Any, **options: Any) -> Any:
+        return self._change("freeze", *args, **options)
+
+    def link(self, callback: Any) -> Any:
+        return self._change("link", callback)
+
+    def link_error(self, errback: Any) -> Any:
+        return self._change("link_error", errback)
+
+    def stamp(self, *args: Any, **headers: Any) -> Any:
+        self._change("stamp", *args, **headers)
+        return self
+
+    def set_immutable(self, immutable: bool) -> None:
+        self._change("set_immutable", immutable)
+
+    def __repr__(self) -> str:
+        return f"durable({self._canvas!r})"
+
+    def _like(self, canvas: Signature) -> Durable:
+        return Durable(canvas, self.app, self._start)
+
+    def _plain(self) -> Signature:
+        """The canvas as its own class, with what has been set on this one."""
+        plain = dict.__new__(type(self._canvas))
+        plain.update(self)
+        vars(plain).update(vars(self._canvas))
+        return plain
+
+    def _change(self, method: str, *args: Any, **options: Any) -> Any:
+        """Each kind of canvas does these in its own way."""
+        plain = self._plain()
+        answer = getattr(plain, method)(*args, **options)
+        self.update(plain)
+        return answer
+
+
+def result_of(app: Celery, chain: Sequence[Node]) -> Any:
+    """The result of the chain's last node, with the earlier ones as its parents."""
+    result = None
+    for node in chain:
+        if nodes.is_group(node):
+            members = [result_of(app, member) for member in nodes.members_of(node)]
+            result = app.GroupResult(node["id"], members, parent=result)
+        else:
+            result = app.AsyncResult(node["id"], parent=result)
+            result.ignored = len(chain) == 1 and has_backend(app) and not is_stored(app, node)
+    return result
+
+
+def _reply_queue(app: Celery, task_id: str) -> str | None:
+    """The `rpc://` backend sends results to a queue of the caller's, which has to exist."""
+    if not has_backend(app) or app.backend.persistent:
+        return None
+    with contextlib.suppress(OperationalError, OSError), app.producer_or_acquire() as producer:
+        producer.connection.ensure_connection(max_retries=0)
+        app.backend.on_task_call(producer, task_id)
+    return str(app.thread_oid)
