@@ -113,7 +113,7 @@ class BorrowedDatabase(Database):
 
     def __init__(self, alias: str, **options: Any) -> None:
         super().__init__(url_of(alias), **options)
-        self._alias = alias
+        self._alias, self._keeps_one = alias, False
 
     def _make_notifications(self) -> Notifications:
         return Notifications(None)

@@ -19,6 +19,7 @@ from orchestrator_stores.columns import MYSQL, ServerTime
 from orchestrator_stores.db import health, migrate
 from orchestrator_stores.db.connections import PING_AFTER_IDLE, Target, limit_of, make_engine, shown, url_of
 from orchestrator_stores.db.notifications import Notifications
+from orchestrator_stores.db.direct import first_row
 from orchestrator_stores.db.outages import cause_of, is_outage
 from orchestrator_stores.db.slots import DEFAULT_LIMIT, Slots
 from orchestrator_stores.errors import DatabaseUnavailable, SchemaError
@@ -28,6 +29,7 @@ Clock = Callable[[], datetime]
 _CLOCK_TRUSTED_FOR = 30.0
 # A frozen process must not keep a run locked for longer than its lease would last.
 _IDLE_SECONDS = 15
+_KEPT_FOR = 0.2
 _RELEASE_SLOT = "orchestrator.release_slot"
 
 
@@ -62,11 +64,14 @@ class Database:
         self._slots = Slots(max_connections or limit_of(target) or DEFAULT_LIMIT)
         self._checked = False
         self._reading: tuple[datetime, float] | None = None
+        self._keeps_one = self.is_postgres and self._slots.limit >= 10
+        self._kept: sa.Connection | None = None
+        self._kept_lock, self._kept_until = threading.Lock(), 0.0
         self.notifications = self._make_notifications()
         _databases.add(self)
 
     def _make_notifications(self) -> Notifications:
-        return Notifications(self.checkout if self.is_postgres else None)
+        return Notifications(self if self.is_postgres else None)
 
     def __str__(self) -> str:
         return shown(self.url)
@@ -89,6 +94,8 @@ class Database:
 
     def close(self) -> None:
         self.notifications.close()
+        with self._kept_lock:
+            self._return_kept()
         if self._engine is not None:
             self._engine.dispose()
 
@@ -156,6 +163,34 @@ class Database:
         self.check_schema()
         with self.reporting_outages(), self.checkout() as connection:
             yield connection
+
+    def first_row(self, statement: Any, values: dict[str, Any]) -> Any:
+        """Run one cached statement, which commits by itself.
+
+        Taking a connection from the pool costs a tenth of an empty step, so on PostgreSQL one is kept for this.
+        """
+        if not self._keeps_one or not self._kept_lock.acquire(blocking=False):
+            with self.connect() as connection:
+                return first_row(connection, statement, values)
+        try:
+            if time.monotonic() > self._kept_until:  # the pool tests a connection that has been idle
+                self._return_kept()
+                self.check_schema()
+            self._kept = self._kept or self.checkout()
+            with self.reporting_outages():
+                row = first_row(self._kept, statement, values)
+            self._kept_until = time.monotonic() + _KEPT_FOR
+            return row
+        except BaseException:
+            self._return_kept()
+            raise
+        finally:
+            self._kept_lock.release()
+
+    def _return_kept(self) -> None:
+        connection, self._kept = self._kept, None
+        if connection is not None:
+            connection.close()
 
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
@@ -255,7 +290,7 @@ def ensure_row(connection: sa.Connection, table: sa.Table, values: dict[str, Any
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
-_inherited: list[sa.Engine] = []  # never collected: closing them would end the parent's connections
+_inherited: list[object] = []  # never collected: closing them would end the parent's connections
 _gated: list[Database] = []
 
 
@@ -280,12 +315,12 @@ def _after_fork_in_parent() -> None:
 def _after_fork_in_child() -> None:
     _gated.clear()
     for database in _databases:
-        database._gate = threading.RLock()
+        database._gate, database._kept_lock = threading.RLock(), threading.Lock()
         database._slots = Slots(database._slots.limit)
         database.notifications = database._make_notifications()
         if database._engine is not None:
-            _inherited.append(database._engine)
-            database._engine = None
+            _inherited.append((database._engine, database._kept))
+            database._engine = database._kept = None
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,6 +6,7 @@ keeps its converters, saves about a third of the CPU time of an empty step.
 
 from __future__ import annotations
 
+import functools
 from operator import length_hint
 from typing import Any
 
@@ -16,6 +17,13 @@ from orchestrator_stores.db.outages import is_read_only
 _CURSORS = "orchestrator.cursors"
 _MOST_CURSORS = 64
 _SMALL = 10_000
+
+
+@functools.lru_cache(maxsize=512)
+def _compiled(statement: Any, dialect: Any) -> tuple[str, list[str]]:
+    """The SQL with PostgreSQL's own placeholders, and their names. psycopg would rewrite any other at each call."""
+    compiled = statement.compile(dialect=dialect(paramstyle="numeric_dollar"))
+    return str(compiled), compiled.positiontup
 
 
 def first_row(connection: sa.Connection, statement: Any, values: dict[str, Any]) -> Any:
@@ -31,9 +39,11 @@ def first_row(connection: sa.Connection, statement: Any, values: dict[str, Any])
         if statement not in cursors:
             if len(cursors) >= _MOST_CURSORS:
                 cursors.clear()
-            cursors[statement] = (str(statement.compile(connection)), connection.connection.cursor())
-        sql, cursor = cursors[statement]
-        connection.dialect.do_execute(cursor, sql, values)
+            raw_cursor = connection.dialect.loaded_dbapi.RawCursor(connection.connection.driver_connection)
+            dialect: Any = type(connection.dialect)
+            cursors[statement] = (*_compiled(statement, dialect), raw_cursor)
+        sql, names, cursor = cursors[statement]
+        connection.dialect.do_execute(cursor, sql, [values[name] for name in names])
         row = cursor.fetchone()
     except connection.dialect.loaded_dbapi.Error as error:
         lost = connection.dialect.is_disconnect(error, connection.connection, None) or is_read_only(error)

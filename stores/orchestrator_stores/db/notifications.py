@@ -11,12 +11,11 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import sqlalchemy as sa
 
 from orchestrator_stores.db import health
-from orchestrator_stores.db.direct import first_row
 
 log = logging.getLogger("orchestrator")
 
@@ -26,11 +25,17 @@ _LISTEN_FOR = 5.0  # seconds after the last waiter has left
 _TRY_AGAIN_AFTER = 10.0
 
 
-class Notifications:
-    """One process's. `checkout` gives an autocommit connection, and is None for a database that has no NOTIFY."""
+class _Server(Protocol):
+    def checkout(self) -> sa.Connection: ...
 
-    def __init__(self, checkout: Callable[[], sa.Connection] | None) -> None:
-        self._checkout = checkout
+    def first_row(self, statement: Any, values: dict[str, Any]) -> Any: ...
+
+
+class Notifications:
+    """One process's. `server` is None for a database that has no NOTIFY."""
+
+    def __init__(self, server: _Server | None) -> None:
+        self._server = server
         self._lock = threading.Lock()
         self._waiters: dict[str, list[Callable[[], None]]] = {}
         self._thread: threading.Thread | None = None
@@ -53,10 +58,9 @@ class Notifications:
     def notify(self, run_id: str, *, other_processes: bool) -> None:
         """Never raises."""
         self._wake(run_id)
-        if other_processes and self._checkout:
+        if other_processes and self._server:
             try:
-                with self._checkout() as connection:
-                    first_row(connection, _NOTIFY, {"run": run_id})
+                self._server.first_row(_NOTIFY, {"run": run_id})
             except Exception as error:
                 log.debug("Could not notify those who wait for run %s: %r", run_id, error)
 
@@ -65,7 +69,7 @@ class Notifications:
         with self._lock:
             now = time.monotonic()
             self._wanted_until = now + _LISTEN_FOR
-            if self._checkout and self._thread is None and now > self._failed_until:
+            if self._server and self._thread is None and now > self._failed_until:
                 self._thread = threading.Thread(target=self._run, name="orchestrator-listener", daemon=True)
                 self._thread.start()
         return self._listening
@@ -82,9 +86,9 @@ class Notifications:
             wake()
 
     def _run(self) -> None:
-        assert self._checkout is not None
+        assert self._server is not None
         try:
-            with self._checkout() as connection:
+            with self._server.checkout() as connection:
                 # A pooler would give the server's connection to others, and psycopg2 has no way to wait.
                 if connection.dialect.driver == "psycopg" and not health.is_pooled(connection):
                     self._receive(connection)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -38,9 +38,17 @@ _WITH_KEY = sa.select(*WITH_STATE).where(
 def insert(connection: sa.Connection, new: Sequence[RunRow]) -> None:
     """Names only the columns that have a value in some row, which is about a third of them."""
     rows = [_given(run_values(run)) for run in new]
-    if rows:
+    raw: Any = connection.connection.driver_connection
+    if len(rows) == 1 and connection.dialect.driver == "psycopg" and raw.autocommit:
+        first_row(connection, _inserting(tuple(rows[0])), rows[0])
+    elif rows:
         nulls = dict.fromkeys(name for row in rows for name in row)
         connection.execute(_INSERT, [nulls | row for row in rows])
+
+
+@functools.lru_cache(maxsize=256)
+def _inserting(names: tuple[str, ...]) -> sa.Executable:
+    return _INSERT.values({name: sa.bindparam(name, type_=runs.c[name].type) for name in names}).returning(runs.c.id)
 
 
 def insert_unique(connection: sa.Connection, run: RunRow) -> bool:
@@ -92,8 +100,7 @@ def commit(database: Database, transition: Transition, turn: claims.Turn | None 
     The same commit claims the run whose `turn` it is, if it can.
     """
     if database.is_postgres and transition.only_moves_and_posts and _fits_one_statement(transition):
-        with database.connect() as connection:
-            return _write_in_one_statement(connection, transition, transition.messages, turn)
+        return _write_in_one_statement(database.first_row, transition, transition.messages, turn)
     with database.transaction() as connection:
         written = write(connection, transition)
         if written and turn:
@@ -108,7 +115,7 @@ def _fits_one_statement(transition: Transition) -> bool:
 def _write_run(connection: sa.Connection, transition: Transition, address: str | None = None) -> bool:
     """The run's row and its history."""
     if connection.dialect.name == "postgresql" and len(transition.history) <= 1 and not address:
-        return _write_in_one_statement(connection, transition, [], None)
+        return _write_in_one_statement(functools.partial(first_row, connection), transition, [], None)
     update = _UPDATE.where(_AT_ADDRESS.bindparams(address=address)) if address else _UPDATE
     changes = changed_values(transition.before, transition.run)
     if not connection.execute(update, changes | _guard(transition.before)).rowcount:
@@ -118,7 +125,7 @@ def _write_run(connection: sa.Connection, transition: Transition, address: str |
 
 
 def _write_in_one_statement(
-    connection: sa.Connection, transition: Transition, messages: Sequence[InboxMessage], turn: claims.Turn | None
+    execute: Callable[..., Any], transition: Transition, messages: Sequence[InboxMessage], turn: claims.Turn | None
 ) -> bool:
     changes = changed_values(transition.before, transition.run)
     entry = _given(entry_values(transition.history[0])) if transition.history else {}
@@ -127,7 +134,7 @@ def _write_in_one_statement(
     for prefix, given in (("new_", changes), ("entry_", entry), ("message_", message)):
         values |= {prefix + name: value for name, value in given.items()}
     statement = _one_statement(tuple(changes), tuple(entry), tuple(message), turn is not None)
-    row = first_row(connection, statement, values)
+    row = execute(statement, values)
     if row and turn and row[0] is not None:
         turn.claimed = read_run(row)
     return row is not None

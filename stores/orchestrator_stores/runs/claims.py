@@ -11,7 +11,6 @@ import sqlalchemy as sa
 
 from orchestrator_stores.columns import Instant, ServerTime
 from orchestrator_stores.db.database import Database
-from orchestrator_stores.db.direct import first_row
 from orchestrator_stores.db.schema import runs
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
@@ -101,8 +100,7 @@ def claim(database: Database, run_id: str, fence: int, claimant: Claimant) -> tu
     if database.clock:
         values["now"] = database.clock()
     if database.is_postgres:
-        with database.connect() as connection:
-            row = first_row(connection, _for_message(not database.clock, True), values)
+        row = database.first_row(_for_message(not database.clock, True), values)
     else:
         with database.transaction() as connection:
             won = connection.execute(_for_message(not database.clock, False), values).rowcount
