@@ -14,11 +14,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from celery import Celery
+from celery.canvas import Signature
 
 from orchestrator.authoring.compiler import compile_flow, refuse_conflicting_limits
 from orchestrator.authoring.definition import PIPELINE, Definition
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.timetables import Schedule, timetable
+from orchestrator.canvas.interpreter import Interpreter
 from orchestrator.client import actions, admin, reading, signalling, starting
 from orchestrator.client.reading import Filters
 from orchestrator.client.targets import RunTarget
@@ -86,7 +88,8 @@ class Orchestrator:
         self.app = app or embedded.memory_app()
         self.engine = engine = Engine(self.app, integration, settings, None if app else embedded.private_queue(), Live)
         engine.registry.built_in[TASK_FLOW] = task_flow(engine)
-        engine.registry.sources.append(self._find_pipeline)
+        self._canvases = engine.registry.canvases = Interpreter(engine)
+        engine.registry.sources += [self._canvases.find, self._find_pipeline]
         engine.schedule_sources.append(self._pipeline_schedules)
         maintenance, send_events = partial(MaintenanceThreads, engine), engine.environment.sender.send_events
         Installation(self.app, partial(execute, engine), maintenance, self._modules, send_events)
@@ -117,7 +120,7 @@ class Orchestrator:
 
     def schedule(
         self,
-        flow: type[Flow] | Callable[..., Flow],
+        flow: type[Flow] | Callable[..., Flow | Signature] | Signature,
         *,
         name: str | None = None,
         cron: str | None = None,
@@ -127,7 +130,7 @@ class Orchestrator:
         overlap: Literal["skip", "allow"] = "skip",
         catch_up: bool = False,
     ) -> None:
-        """Start a flow at each due time. `flow` is a class, or a function that makes one and may take the due time.
+        """At each due time start a class, a canvas, or what a function makes, which may take the due time.
 
         >>> flows.schedule(NightlyImport, name="import", cron="30 2 * * *", timezone="America/New_York")
         """
@@ -193,9 +196,17 @@ class Orchestrator:
 
     # Starting and signalling.
 
+    def durable(self, canvas: Signature) -> Signature:
+        """The canvas as a signature that starts one run when it is sent. It returns Celery's own result.
+
+        >>> result = flows.durable(fetch.s(url) | group(a.s(), b.s()) | merge.s()).delay()
+        >>> result.get(), result.run_id
+        """
+        return self._canvases.durable(canvas)
+
     def start(
         self,
-        flow: Flow | str,
+        flow: Flow | Signature | str,
         *,
         state: Mapping[str, Any] | None = None,
         hero: Any = None,
@@ -215,13 +226,13 @@ class Orchestrator:
 
         >>> run = flows.start(Checkout(order_id=order.id), hero=order)
         """
-        new = starting.new_run_for(self.engine, flow, state)
         where = starting.Placement(context, delay, queue, priority, fair_key)
+        new = starting.new_run_for(self.engine, flow, state, where)
         return snapshot(starting.start(self.engine, new, where, hero, key, on_duplicate, session, dedupe))
 
     def start_many(
         self,
-        flows: Iterable[Flow],
+        flows: Iterable[Flow | Signature],
         *,
         session: Any = None,
         context: Mapping[str, Any] | None = None,
@@ -260,7 +271,7 @@ class Orchestrator:
         """
         return signalling.publish(self.engine, name, payload, key, dedupe, session)
 
-    async def astart(self, flow: Flow | str, **options: Any) -> Run:
+    async def astart(self, flow: Flow | Signature | str, **options: Any) -> Run:
         """`start` for async callers. Its `session` may be an AsyncSession."""
         return await self._call_async(partial(self.start, flow), options)
 

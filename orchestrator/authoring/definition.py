@@ -14,6 +14,7 @@ from orchestrator.authoring.options import Event, Limit, Retry, Signal
 from orchestrator_stores.records import RunRow
 
 PIPELINE = "pipeline:"  # how the flow name of every pipeline begins
+CANVAS = "canvas:"  # and that of every canvas
 
 Code = Callable[[Any, Any], Any]  # of the state and a StepContext; may return an awaitable
 Timing = float | Callable[[Any, datetime], Any]  # seconds, or a function of the state and the time
@@ -107,6 +108,9 @@ class Definition:
     missing: Callable[[RunRow], str | None] | None = None
     relay: Callable[[RunRow, str], str | None] | None = None  # the child that takes a signal in the run's place
     why_not_start: Callable[[], str | None] | None = None  # such as a pipeline that has been turned off
+    # Tells others of a run's ending, in a worker or not. It is called until it returns True.
+    report: Callable[[RunRow, bool], bool] | None = None
+    takes_jumps: bool = True  # whether an operator may name the step at which a run goes on
     redacted: frozenset[str] = frozenset()  # names of fields
     source: Any = None  # the Flow class, or the pipeline
 
@@ -133,7 +137,7 @@ class Definition:
     @cached_property
     def targets(self) -> list[str]:
         """The steps that a jump may name."""
-        return [name for name in self.steps if name != self.finalizer]
+        return [name for name in self.steps if name != self.finalizer and self.takes_jumps]
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,8 @@ class NewRun:
     delay: Any = None
     redacted: Sequence[str] = ()  # names of fields, besides those that the definition marks
     headers: str | None = None  # as JSON; they override those that it inherits
+    step: str | None = None  # where it begins, if not at the first
+    reports_end: bool = False  # whether the definition's `report` follows its ending
 
     @cached_property
     def digest(self) -> str:

@@ -7,7 +7,7 @@ from collections import UserList
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from orchestrator.authoring.definition import NewRun
 from orchestrator_stores.enums import Status
@@ -28,6 +28,14 @@ Kind = Literal[
 ]
 
 
+class Route(NamedTuple):
+    """The queue, priority and timeout of a run's attempts from now on."""
+
+    queue: str | None
+    priority: int | None
+    timeout: float | None
+
+
 @dataclass(frozen=True, slots=True)
 class StepResult:
     """Made by a method of `StepContext`, such as `ctx.goto("ship")`, and returned from the step."""
@@ -40,6 +48,12 @@ class StepResult:
     children: tuple[NewRun, ...] = ()
     limit: int | None = None
     on_error: str = "fail"
+    # No method of `StepContext` sets the rest. A canvas needs them.
+    route: Route | None = None
+    error: BaseException | None = None  # why it fails
+    continues_children: bool = False  # spawn those of the run that this one restarts, from where each had got to
+    starts: tuple[NewRun, ...] = ()  # runs that begin with the checkpoint, and for which nothing waits
+    after_commit: tuple[Callable[[], object], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

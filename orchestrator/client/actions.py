@@ -204,6 +204,7 @@ def _dispatch(engine: Engine, transition: Transition, joined: bool) -> None:
 def _step_named(engine: Engine, run: RunRow, step: str) -> str:
     """The present name of a step that the run may go to."""
     definition = engine.registry.find(run) or engine.registry.named(run.flow)
+    starting.refuse_jump(definition, step)
     spec = definition.find(step)
     if spec is None or spec.name == definition.finalizer:
         raise InvalidTransition(f"{run.flow} has no step {step!r}.{nearest(step, definition.targets)}")

@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator import validation
-from orchestrator.authoring.definition import NewRun
+from orchestrator.authoring.definition import CANVAS, Definition, NewRun
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.state import FlowCodec
 from orchestrator.client.reading import as_left, not_found
@@ -29,6 +29,7 @@ from orchestrator_stores.columns import digest
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints, lineage, starts
+from orchestrator_tasks.canvas.reading import is_signature
 
 POLICIES = ("reject", "ignore", "replace", "allow")
 
@@ -44,9 +45,21 @@ class Placement:
     fair_key: Any = None
 
 
-def new_run_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = None) -> NewRun:
+def refused_canvas(error: ValueError) -> InvalidInput:
+    return InvalidInput(f"This canvas cannot run durably: {str(error).removesuffix('.')}.")
+
+
+def new_run_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = None, where: Placement | None = None) -> NewRun:
+    """A canvas takes the queue and priority of `where` for each of its tasks."""
     if isinstance(flow, NewRun):
         return flow
+    if is_signature(flow):
+        if state is not None:
+            raise InvalidInput("state= goes with a flow's name. A canvas holds its arguments.")
+        try:
+            return engine.registry.canvases.new_run(flow, *_routing(where or Placement()))
+        except ValueError as error:
+            raise refused_canvas(error) from None
     if isinstance(flow, Flow):
         if state is not None:
             raise InvalidInput("state= goes with a flow's name. An instance already holds its state.")
@@ -54,18 +67,25 @@ def new_run_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = Non
         return NewRun(definition, definition.codec.dump(flow))
     if not isinstance(flow, str):
         given = f"the class {flow.__name__}" if isinstance(flow, type) else type(flow).__name__
-        raise InvalidInput(f"A flow is started from an instance, as in Checkout(order_id=1), or by name; not {given}.")
+        raise InvalidInput(f"A flow is started from an instance, as in Checkout(order_id=1), by name, or from a Celery signature; not {given}.")
     codec = engine.registry.named(flow).codec
     assert isinstance(codec, FlowCodec)
     return new_run_for(engine, codec.make(state or {}))
 
 
-def _placed(engine: Engine, new: NewRun, where: Placement) -> tuple[NewRun, str | None]:
-    """The new run with its routing, and the context as JSON. A run started from a step inherits that step's context."""
+def _routing(where: Placement) -> tuple[str | None, int | None]:
     if where.priority is not None and whole(where.priority, 0, "priority", InvalidInput) > 255:
         raise InvalidInput(f"priority must be from 0 to 255, not {where.priority}.")
-    queue = new.queue if where.queue is None else validation.name(where.queue, "queue")
-    new = replace(new, queue=queue, priority=where.priority, delay=where.delay)
+    return None if where.queue is None else validation.name(where.queue, "queue"), where.priority
+
+
+def _placed(engine: Engine, new: NewRun, where: Placement) -> tuple[NewRun, str | None]:
+    """The new run with its routing, and the context as JSON. A run started from a step inherits that step's context."""
+    queue, priority = _routing(where)
+    if not new.definition.name.startswith(CANVAS):
+        new = replace(new, queue=queue or new.queue, priority=priority, delay=where.delay)
+    elif where.delay is not None:
+        new = replace(new, delay=where.delay)
     if where.context is None:
         step = step_of(engine)
         return new, step.run.context if step else None
@@ -215,9 +235,9 @@ def _announce_later(engine: Engine, unit: UnitOfWork, runs: Sequence[RunRow]) ->
 
 
 def start_many(engine: Engine, flows: Iterable[Any], where: Placement, session: Any) -> list[RunRow]:
-    if isinstance(flows, Flow | str):
+    if isinstance(flows, Flow | str) or is_signature(flows):
         raise InvalidInput("start_many takes a list of flow instances. For one, use start.")
-    placed = [_placed(engine, new_run_for(engine, flow), where) for flow in flows]
+    placed = [_placed(engine, new_run_for(engine, flow, where=where), where) for flow in flows]
     fields: dict[str, Any] = {"schema_map": schema_map_of(engine, session), "fair_key": _fair_key(where)}
     fields["batch"] = validation.new_run_id()
     with writing(engine, session) as unit:
@@ -235,6 +255,11 @@ def restart_refusal(engine: Engine, run: RunRow) -> str | None:
         return f"Cannot restart run {run.id}: it is {run.status}. Resume it, or cancel it first."
     definition = engine.registry.find(run)
     return definition.why_not_start() if definition and definition.why_not_start else None
+
+
+def refuse_jump(definition: Definition, step: str | None) -> None:
+    if step is not None and not definition.takes_jumps:
+        raise InvalidTransition("A canvas goes on only from where it stopped. Name no step.")
 
 
 def restart(
@@ -260,6 +285,7 @@ def restart(
     if old.cleanup.compensated and step is None:
         raise InvalidTransition(f"Run {old.id} was compensated, so its steps are undone. Name the step to restart at.")
     definition = engine.registry.find(old) or engine.registry.named(old.flow)
+    refuse_jump(definition, step)
     spec = definition.find(step or old.step)
     if spec is None or spec.name == definition.finalizer:
         name = step or old.step

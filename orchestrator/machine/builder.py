@@ -48,7 +48,7 @@ class TransitionBuilder:
         self.rules = rules
         self.definition = definition
         self.moved = False  # any message or attempt under the old fence is void
-        self.arrival: datetime | None = None  # what the next step's delay function gave
+        self.arrival: datetime | None = None  # when the next step is due, if its own delay does not say
         self.cancelling: End | None = None  # a cancel that came during the attempt
         self.keeps_ticket = False
         self.wants_events = False  # more keyed events may be owed to the visit
@@ -154,10 +154,10 @@ class TransitionBuilder:
 
     def arrive(self, since: datetime) -> None:
         spec = self.spec
-        if spec and not callable(spec.delay):
-            self.arrived(since + timedelta(seconds=spec.delay))
-        elif spec and self.arrival:
+        if spec and self.arrival:
             self.arrived(self.arrival)
+        elif spec and not callable(spec.delay):
+            self.arrived(since + timedelta(seconds=spec.delay))
         else:
             self.begin(Phase.COMPUTE_DELAY)
             self.ready(since)
@@ -401,6 +401,8 @@ class TransitionBuilder:
             run.result = None
         for successor in run.related.successors:
             self.post(successor, InboxKind.RESOURCE_FREE)
+        if run.options.reports_end:
+            self.post(run.id, InboxKind.REPORT_END)
         self.notify("run_ended")
 
     def finish(self) -> Transition:

@@ -47,6 +47,8 @@ class Returned:
     message: InboxMessage | None = None
     children: Sequence[RunRow] = ()
     history: Sequence[Entry] = ()  # of children that go on from those of an earlier run
+    started: Sequence[RunRow] = ()  # the rows of the result's `starts`
+    error: ErrorInfo | None = None  # the result's
 
 
 @dataclass(frozen=True, slots=True)

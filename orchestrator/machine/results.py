@@ -32,7 +32,9 @@ def apply(builder: TransitionBuilder, report: Returned, recorded: str | None) ->
         builder.forget_entry()
     if not _only_polled(builder, report):
         detail = result.reason or result.step or (message and message.name)
-        builder.record_attempt(_OUTCOMES.get(result.kind) or Outcome(result.kind), hook, detail=detail, output=recorded)
+        outcome = _OUTCOMES.get(result.kind) or Outcome(result.kind)
+        builder.record_attempt(outcome, hook, report.error, detail=detail, output=recorded)
+    _apply_extras(builder, report)
     held_back = result.kind in ("reattempt", "pause") or (result.kind == "stay" and hook is not None)
     if message and not held_back:
         _use(builder, message)
@@ -41,6 +43,8 @@ def apply(builder: TransitionBuilder, report: Returned, recorded: str | None) ->
         case "done" | "skip":
             builder.leave(NEXT)
         case "goto":
+            if result.after:
+                builder.arrival = builder.later(result.after)
             builder.leave(Goto(step=result.step or ""))
         case "repeat":
             builder.leave(Repeat(after=result.after))
@@ -48,7 +52,8 @@ def apply(builder: TransitionBuilder, report: Returned, recorded: str | None) ->
             run.result = result.value
             builder.leave(FINISH)
         case "fail":
-            builder.leave(End(status=Status.FAILED, reason=result.reason))
+            error_type = report.error.type if report.error else None
+            builder.leave(End(status=Status.FAILED, reason=result.reason, error_type=error_type))
         case "cancel":
             builder.leave(End(status=Status.CANCELLED, reason=result.reason))
         case "pause":
@@ -58,7 +63,7 @@ def apply(builder: TransitionBuilder, report: Returned, recorded: str | None) ->
             run.attempts.crashes, run.error_type = 0, None
             if hook is not HookName.GUARD:
                 run.attempts.lost = None
-            builder.again(result.after)
+            builder.again(result.after, result.reason)
         case "stay" if hook is not None:
             builder.again(result.after)
             run.attempt, run.attempts.crashes = run.attempt - 1, 0
@@ -68,10 +73,23 @@ def apply(builder: TransitionBuilder, report: Returned, recorded: str | None) ->
             run.wait.listening = result.kind == "wait"
             run.wait.tick_at = None if run.wait.listening else builder.later(result.after)
             builder.schedule_next()
+            run.reason = result.reason or run.reason
         case "spawn":
             _spawn(builder, report)
         case _:
             assert_never(result.kind)
+
+
+def _apply_extras(builder: TransitionBuilder, report: Returned) -> None:
+    run, route = builder.run, report.result.route
+    if route:
+        overrides, run.priority = run.options.overrides, route.priority
+        if (overrides.queue, overrides.timeout) != (route.queue, route.timeout):
+            run.options.overrides = overrides.model_copy(update={"queue": route.queue, "timeout": route.timeout})
+    for started in report.started:
+        builder.record("link", Outcome.STARTED, detail=started.id)
+    builder.out.children += report.started
+    builder.out.after_commit += report.result.after_commit
 
 
 def _only_polled(builder: TransitionBuilder, report: Returned) -> bool:
@@ -99,7 +117,7 @@ def _spawn(builder: TransitionBuilder, report: Returned) -> None:
     run.wait.listening = False
     if run.restart.carried and (run.restart.carried.step == run.step or respawns(builder.out.before)):
         run.restart.carried = None
-    builder.out.children = list(report.children)
+    builder.out.children += report.children
     builder.out.history += report.history
     builder.begin(Phase.JOIN)
     builder.schedule_next()

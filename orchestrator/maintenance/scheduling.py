@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -31,6 +31,7 @@ from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.records import Entry, RunRow
 from orchestrator_stores.runs import checkpoints
 from orchestrator_stores.schedules import ScheduleRow
+from orchestrator_tasks.canvas.reading import is_signature, read
 
 _MISSED_AFTER = timedelta(seconds=10)
 _RETRY_AFTER = timedelta(seconds=30)
@@ -40,6 +41,8 @@ _CALL_PATIENCE = 0.5
 
 
 def add_schedule(engine: Engine, flow: Any, name: str | None, times: Timetable, overlap: str, catch_up: bool) -> None:
+    if is_signature(flow):
+        flow = _canvas_maker(engine, flow)
     is_class = isinstance(flow, type) and issubclass(flow, Flow)
     if not callable(flow) or (isinstance(flow, type) and not is_class):
         raise DefinitionError(f"A schedule takes a Flow class or a function that makes a flow, not {flow!r}.")
@@ -50,7 +53,7 @@ def add_schedule(engine: Engine, flow: Any, name: str | None, times: Timetable, 
     if inspect.iscoroutinefunction(flow) or not (is_class or accepts(flow, 0) or accepts(flow, 1)):
         raise DefinitionError("A schedule's function must be a plain one that takes nothing, or the due time.")
     if name is None and not is_class:
-        raise DefinitionError("A schedule of a function needs a name=, by which workers know what has been run.")
+        raise DefinitionError("A schedule of a function or a canvas needs a name=, by which workers know what has been run.")
     own_name = engine.registry.of_class(flow).name if is_class else None
     name = validation.name(own_name if name is None else name, "A schedule's name", DefinitionError)
     if name in engine.schedules:
@@ -60,6 +63,15 @@ def add_schedule(engine: Engine, flow: Any, name: str | None, times: Timetable, 
         times = replace(times, default_zone=lambda: engine.timezone)
     make = (lambda due: flow()) if is_class or accepts(flow, 0) else flow
     engine.schedules[name] = Schedule(name, make, times, overlap, catch_up)
+
+
+def _canvas_maker(engine: Engine, canvas: Any) -> Callable[[], Any]:
+    """Refuses now what cannot run. Each run is made when it is due, since the routes may not be configured yet."""
+    try:
+        read(engine.app, canvas)
+    except (TypeError, ValueError) as error:
+        raise DefinitionError(f"This canvas cannot be scheduled: {error}.") from None
+    return lambda: canvas
 
 
 def all_schedules(engine: Engine) -> list[Schedule]:

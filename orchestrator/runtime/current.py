@@ -29,6 +29,7 @@ class ActiveStep:
     results_made: list[StepResult] = field(default_factory=list)  # by that code, which must return them
     progress: tuple[int, int | None] | None = None
     output: str | None = None  # what `ctx.record` was given
+    timeout: float | None = None  # past which the attempt is late
 
     @property
     def where(self) -> str:

@@ -24,7 +24,7 @@ from orchestrator_stores.runs import checkpoints
 
 # A caller delivers to this many runs itself. The rest of a large broadcast or cancel is the sweepers' work.
 _AT_ONCE = 200
-_FOLLOW_UPS = (InboxKind.SUBSCRIBED, InboxKind.RELEASE_TICKET)
+_FOLLOW_UPS = (InboxKind.SUBSCRIBED, InboxKind.RELEASE_TICKET, InboxKind.REPORT_END)
 
 
 def move(engine: Engine, connection: sa.Connection, run: RunRow, happened: Input) -> Transition:
@@ -40,9 +40,14 @@ def move(engine: Engine, connection: sa.Connection, run: RunRow, happened: Input
 def dispatch(engine: Engine, transition: Transition, *, in_worker: bool = False, delivers: bool = True) -> None:
     """All that follows a transition's commit. Without `delivers`, its inbox messages are left to the caller."""
     with outside_steps():
+        for action in transition.after_commit:
+            action()
         publishing.announce(engine, transition, in_worker=in_worker)
-    if transition.messages and delivers:
-        deliver(engine, (message.run_id for message in transition.messages), in_worker=in_worker)
+    recipients = [message.run_id for message in transition.messages if message.kind is not InboxKind.REPORT_END]
+    if len(recipients) < len(transition.messages):
+        _report_end(engine, transition.run, in_worker)
+    if recipients and delivers:
+        deliver(engine, recipients, in_worker=in_worker)
     if position.is_rerunning(transition.before):
         deliver(engine, [transition.run.id], in_worker=in_worker)
 
@@ -61,6 +66,19 @@ def deliver(engine: Engine, run_ids: Iterable[str], *, in_worker: bool = False, 
             log_unexpected(engine, f"deliver to run {run_id}", error)
             if not _postpone(engine, run_id):
                 return
+
+
+def _report_end(engine: Engine, run: RunRow, in_worker: bool) -> None:
+    """Never raises. A process that is no worker may lack the settings for it, and then leaves it to the sweepers."""
+    try:
+        definition = engine.registry.find(run)
+        if not (definition and definition.report and definition.report(run, in_worker)):
+            _postpone(engine, run.id)
+            return
+        with engine.database.connect() as connection:
+            inbox.remove_kind(connection, run.id, InboxKind.REPORT_END)
+    except Exception as error:
+        log_unexpected(engine, f"report the ending of run {run.id}", error)
 
 
 def _postpone(engine: Engine, run_id: str) -> bool:
@@ -137,6 +155,8 @@ def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool, *, at_
         with outside_steps():
             publishing.announce(engine, transition, in_worker=in_worker)
         more += [message.run_id for message in transition.messages]
+    if run and any(message.kind is InboxKind.REPORT_END for message in messages):
+        _report_end(engine, run, in_worker)
     if vacating := [message for message in messages if message.kind is InboxKind.RELEASE_TICKET]:
         for follow_up in vacating:
             more += limits.vacate(database, run_id, TicketRelease.of(follow_up).ticket)

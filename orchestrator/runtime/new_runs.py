@@ -34,11 +34,12 @@ def new_run(
 ) -> RunRow:
     """`fields` are those of `RunRow`, such as the hero's. `batch` names the spawn or `start_many` that makes it."""
     definition, run_id = new.definition, fields.pop("id", None) or validation.new_run_id()
-    options = StartOptions(origin=origin, exclusive=exclusive, hero_model=hero_model)
+    options = StartOptions(origin=origin, exclusive=exclusive, hero_model=hero_model, reports_end=new.reports_end)
     redacted = tuple(sorted({*definition.redacted, *new.redacted}))
     if redacted or new.queue or new.timeout or new.label:
         options.overrides = Overrides(queue=new.queue, timeout=new.timeout, label=new.label, redacted=redacted)
-    defaults = {"version": definition.version, "step": definition.first, "root_id": run_id, "priority": new.priority}
+    step = new.step or definition.first
+    defaults = {"version": definition.version, "step": step, "root_id": run_id, "priority": new.priority}
     fields = {**defaults, "options": options, **fields}
     run = RunRow(run_id, definition.name, queue="", created_at=now, updated_at=now, state=new.state, **fields)
     run.due_at = now if new.delay is None else moment(new.delay, now, "delay")

@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any, Protocol
 
-from orchestrator.authoring.definition import Definition
+from orchestrator.authoring.definition import Definition, NewRun
 from orchestrator.errors import DefinitionError, UnknownFlow, nearest
 from orchestrator_stores.records import RunRow
 
 
+class Canvases(Protocol):
+    """What the layers below `canvas` ask of it. The last two raise TypeError or ValueError for what cannot run."""
+
+    @property
+    def definition(self) -> Callable[[str], Definition]: ...
+
+    def new_run(self, canvas: Any, queue: str | None = None, priority: int | None = None) -> NewRun: ...
+
+    def replacement(self, canvas: Any, task_id: str, priority: int | None) -> NewRun: ...
+
+
 class Registry:
     """`sources` find definitions that are not registered at import, by name and version."""
+
+    canvases: Canvases
 
     def __init__(self) -> None:
         self.flows: dict[str, Definition] = {}

@@ -23,7 +23,8 @@ _KEPT = (*INHERITED, "hero_type", "hero_id", "run_key", "schedule", "scheduled_f
 def like(old: RunRow, definition: Definition, state: str) -> NewRun:
     """A run with this state, and the options that `old` was started with."""
     given = old.options.overrides
-    return NewRun(definition, state, given.queue, old.priority, given.timeout, given.label, redacted=given.redacted)
+    kept: dict[str, Any] = {"redacted": given.redacted, "reports_end": old.options.reports_end}
+    return NewRun(definition, state, given.queue, old.priority, given.timeout, given.label, **kept)
 
 
 def fields_after(old: RunRow, definition: Definition, step: str | None, attempted: bool) -> dict[str, Any]:

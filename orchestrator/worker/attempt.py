@@ -26,7 +26,7 @@ from orchestrator.runtime.outages import retry_during_outage
 from orchestrator.worker.bookkeeping import timeout_of
 from orchestrator.worker.context import StepContext
 from orchestrator.worker.rollbacks import rolled_back
-from orchestrator.worker.spawn import Spawn
+from orchestrator.worker.spawn import Spawn, independent
 from orchestrator_stores import limits
 from orchestrator_stores.application.isolation import find_conflict
 from orchestrator_stores.application.sessions import StepTransaction
@@ -70,7 +70,7 @@ class Attempt:
         self.action, self.transaction = action, transaction
         self.began = began
         self.secrets = Secrets(run, definition.redacted)
-        self.active = ActiveStep(engine, run, definition, transaction, self.secrets)
+        self.active = ActiveStep(engine, run, definition, transaction, self.secrets, timeout=run.timeout)
         self.ctx = StepContext(self.active)
         self.state: Any = None
         self.message: InboxMessage | None = None
@@ -235,8 +235,12 @@ class Attempt:
             raise StepMisuse(f"{self.active.where} is a branch, so it must return a result such as ctx.finish().")
         result = result or StepResult("done")
         if result.kind != "spawn":
-            return inputs.Returned(result, None, self.message)
+            self.error = result.error
+            started = [independent(self.engine, self.run, new, self.ctx.now) for new in result.starts]
+            return inputs.Returned(result, None, self.message, (), (), started, error_info(self.error) if self.error else None)
         spawn = Spawn(self.engine, self.run, self.ctx.now, result.limit)
+        if result.continues_children and self.run.related.child_group:
+            spawn.add_carried(self.run.related.child_group)
         spawn.add_new(result.children)
         return inputs.Returned(result, None, self.message, spawn.children, spawn.history)
 
@@ -316,11 +320,11 @@ class Attempt:
         self.output = inputs.AttemptOutput(state, ctx.step_no, self.active.progress, self.active.output, topics)
 
     def _late(self) -> bool:
-        run = self.run
-        if run.timeout is None or run.claimed_at is None:
+        run, timeout = self.run, self.active.timeout
+        if timeout is None or run.claimed_at is None:
             return False
         # The pool's timer starts a moment before ours, and a step may swallow the exception that it raises.
-        limit = run.timeout - min(0.02, run.timeout / 50)
+        limit = timeout - min(0.02, timeout / 50)
         return time.monotonic() - self.began > limit or self.ctx.now - run.claimed_at > timedelta(seconds=limit)
 
     def _failure(self, error: BaseException) -> inputs.AttemptReport:

@@ -13,10 +13,13 @@ from orchestrator.errors import StepMisuse, UnknownFlow
 from orchestrator.runtime.current import active_step
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores.records import RunRow
-from orchestrator_tasks import headers, signatures
+from orchestrator_tasks import headers, serializing, signatures
+from orchestrator_tasks.canvas import reading
+from orchestrator_tasks.canvas.backend import states
 
 TASK_FLOW = "celery.task"
 _PACED = "call at "
+_REPLACED = "replaced"
 
 
 class TaskCall(Flow):
@@ -46,25 +49,50 @@ def task_flow(engine: Engine) -> Definition:
         request = headers.request_fields(run.headers)
         request.update(id=task_id, root_id=run.root_id, parent_id=run.parent_id)
         request.update(hostname=run.worker, retries=state.retries)
+        request.update(is_eager=True, delivery_info={"is_eager": True, "exchange": "", "routing_key": run.queue})
         try:
-            value = signatures.invoke(engine.app, state.task, state.arguments, run.queue, request)
+            called = signatures.invoke(engine.app, state.task, *serializing.decode(state.arguments), request)
         except signatures.Unsupported as error:
             raise StepMisuse(str(error)) from None
         # A task may catch its soft limit and then return or retry, so only the hard one makes it late.
-        run.timeout = state.time_limit
-        if not isinstance(value, signatures.Again):
-            return ctx.finish(value)
-        state.retries, state.arguments = state.retries + 1, value.arguments
-        ctx.record(value.cause)
-        return ctx.reattempt(value.after)
+        active_step().timeout = state.time_limit
+        if called.again:
+            state.retries, state.arguments = state.retries + 1, called.again.arguments or state.arguments
+            ctx.record(str(called.again.retry))
+            return ctx.reattempt(called.again.after)
+        if called.calls.replacement is not None:
+            try:
+                return ctx.spawn([engine.registry.canvases.replacement(called.calls.replacement, task_id, run.priority)])
+            except (TypeError, ValueError) as error:
+                raise StepMisuse(f"{state.task} cannot be replaced: {error}.") from None
+        return ctx.finish(_value_of(engine, state.task, called))
+
+    def after_replacement(state: TaskCall, ctx: Any) -> Any:
+        replaced = active_step().run.related.child_group  # if not, an operator has skipped the call
+        return ctx.finish(ctx.results[0]) if replaced and not replaced.failed else None
 
     def missing(run: RunRow) -> str | None:
         return None if run.label in engine.app.tasks else f"A worker does not have the task {run.label!r}."
 
     # The task's own retries are the only ones: when it gives up, so does the child.
-    steps = {"call": StepSpec("call", call, retry=Retry(max_retries=0, then="fail"))}
+    retry = Retry(max_retries=0, then="fail")
+    steps = {"call": StepSpec("call", call, _REPLACED, retry=retry), _REPLACED: StepSpec(_REPLACED, after_replacement)}
     codec = FlowCodec(TaskCall, 1, lambda: engine.bounds)
     return _TaskDefinition(TASK_FLOW, 1, steps, "call", codec, missing=missing, source=TaskCall)
+
+
+def _value_of(engine: Engine, name: str, called: signatures.Invocation) -> Any:
+    """What the task returned. Raises what it raised."""
+    if called.state == states.IGNORED:
+        return None
+    if called.state != states.SUCCESS:
+        raise called.value
+    try:
+        serializers = {engine.app.tasks[name].serializer, engine.app.conf.result_serializer}
+        serializing.refuse_changed_result(serializers, called.value)
+    except ValueError as error:
+        raise StepMisuse(f"{name} has run, but {error}. Resuming runs it again.") from None
+    return called.value
 
 
 def seed_of(engine: Engine, child: Any, where: str) -> NewRun:
@@ -79,11 +107,13 @@ def seed_of(engine: Engine, child: Any, where: str) -> NewRun:
     if not isinstance(child, signatures.Signature):
         raise StepMisuse(f"{where} spawns {type(child).__name__}; a child is a flow instance or a Celery signature.")
     try:
+        if reading.needs_interpreter(child):
+            return engine.registry.canvases.new_run(child, priority=active_step().run.priority)
         call = signatures.describe(engine.app, child)
     except (TypeError, ValueError) as error:
         raise StepMisuse(f"{where} cannot spawn {child.task}: {error}.") from None
-    tasks = engine.registry.built_in[TASK_FLOW]
-    if call.rate:
-        tasks = replace(tasks, first=_PACED + call.rate)
-    state = tasks.codec.dump(TaskCall(task=call.task, arguments=call.arguments, time_limit=call.hard_limit))
-    return NewRun(tasks, state, call.queue, call.priority, call.timeout, call.task, call.delay, headers=call.headers)
+    tasks, (queue, priority, timeout, hard_limit, rate) = engine.registry.built_in[TASK_FLOW], call.placement
+    # Made here and of plain values, so the codec's round trip would find nothing.
+    text = TaskCall(task=call.task, arguments=call.arguments, time_limit=hard_limit).model_dump_json()
+    state, step = engine.bounds.check(text, "The state of TaskCall"), _PACED + rate if rate else None
+    return NewRun(tasks, state, queue, priority, timeout, call.task, call.delay, headers=call.headers, step=step)

@@ -30,7 +30,7 @@ def _keep_hidden(attempt: Attempt, report: inputs.AttemptReport) -> None:
     secrets, result = attempt.secrets, None
     if isinstance(report, inputs.Returned):
         result = report.result.value
-        secrets.pass_on(report.children)
+        secrets.pass_on([*report.children, *report.started])
         for child in report.children:
             _mark_arguments(child)
     if attempt.output:
@@ -62,7 +62,8 @@ def _scrubbed(attempt: Attempt, report: inputs.AttemptReport) -> inputs.AttemptR
         case inputs.NeedsOperator():
             return replace(report, error=clean(report.error), reason=redaction.scrub(report.reason, hidden))
         case inputs.Returned(result) if result.reason:
-            return replace(report, result=replace(result, reason=redaction.scrub(result.reason, hidden)))
+            result = replace(result, reason=redaction.scrub(result.reason, hidden))
+            return replace(report, result=result, error=clean(report.error) if report.error else None)
     return report
 
 

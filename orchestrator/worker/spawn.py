@@ -20,6 +20,12 @@ from orchestrator_stores.records import INHERITED, Entry, RunRow
 from orchestrator_stores.runs import lineage
 
 
+def independent(engine: Engine, starter: RunRow, new: NewRun, now: datetime) -> RunRow:
+    """A run that inherits what a child does, but for which its starter does not wait."""
+    inherited = {name: getattr(starter, name) for name in INHERITED}
+    return new_run(engine, new, now, root_id=starter.root_id, **inherited)
+
+
 class Spawn:
     """`children` are the rows. `history` links each of them that goes on from an earlier child to that one."""
 

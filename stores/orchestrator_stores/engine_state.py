@@ -205,6 +205,7 @@ class StartOptions:
     exclusive: bool = False
     hero_model: str | None = None
     trace: dict[str, str] | None = None
+    reports_end: bool = False
 
 
 @dataclass(slots=True)

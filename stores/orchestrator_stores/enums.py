@@ -53,9 +53,10 @@ class InboxKind(StrEnum):
     CANCEL = "cancel"
     ACTION = "action"  # an operator's, from a caller's transaction
     RESOURCE_FREE = "turn"  # a limit's slot, or the hero or key, is free
-    # The last two are follow-ups that must follow a commit, written with it so that a crash cannot skip them.
+    # The last three are follow-ups that must follow a commit, written with it so that a crash cannot skip them.
     SUBSCRIBED = "subscribed"  # take the keyed events that the run is owed, and give back those that it left unused
     RELEASE_TICKET = "vacate"
+    REPORT_END = "report"  # give a canvas's ending to the result backend
 
 
 class LossKind(StrEnum):
@@ -138,3 +139,5 @@ class Outcome(StrEnum):
     REFUSED = "refused"
     RESTARTED = "restarted"
     CONTINUES = "continues"
+    # Of a canvas's link or errback.
+    STARTED = "started"

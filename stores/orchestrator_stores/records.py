@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from datetime import datetime
 from operator import attrgetter
@@ -174,6 +175,7 @@ class Transition:
     used: int | None = None
     discard: list[str] = field(default_factory=list)  # names whose held messages go unused
     notices: list[tuple[str, str]] = field(default_factory=list)  # for listeners: what happened, at which step
+    after_commit: list[Callable[[], object]] = field(default_factory=list)  # a crash may skip them
 
     @property
     def only_moves_and_posts(self) -> bool:

@@ -18,7 +18,7 @@ from celery import Celery
 from celery.app.trace import build_tracer
 from celery.utils.time import utcoffset
 
-from orchestrator_tasks import headers
+from orchestrator_tasks import carriers, headers
 from orchestrator_tasks.messages import STEP_TASK, StepMessage
 from orchestrator_tasks.step_task import Delivery, HandedOff, Outcome, delivery, printable_error
 
@@ -46,7 +46,12 @@ def tracer_attribute(send_events: Callable[[list[Event]], None]) -> property:
             request = request or {}
             events = _Events(request, send_events) if request.pop(_SENDS_EVENTS, False) else None
             current = Delivery(takes_more=not request.pop(_ONE_TASK, False))
-            first, *_ = _run_all(plain, current, task_id, kwargs, request, events)
+            revocations = request.pop(carriers.REVOKED, carriers.Revocations())
+            token = carriers.surroundings.set(carriers.Surroundings(revocations, events.carried if events else None))
+            try:
+                first, *_ = _run_all(plain, current, task_id, kwargs, request, events)
+            finally:
+                carriers.surroundings.reset(token)
             return first
 
         vars(task)["orchestrator_tracer"] = plain and trace
@@ -65,11 +70,12 @@ def _run_all(
             current.handed_off, current.outcome = task, None
             own = _request(task.task_id, task.message, request["hostname"], current.following_headers or {})
             own["is_eager"] = request.get("is_eager", False)
-            if events:
-                events.started(task, own)
+            shown = None if task.message.label == carriers.LABEL else events
+            if shown:
+                shown.started(task, own)
             traced = trace(task.task_id, (), own["kwargs"], own)
-            if events:
-                events.ended(task, current.outcome, traced)
+            if shown:
+                shown.ended(task, current.outcome, traced)
             yield traced
     finally:
         delivery.reset(token)
@@ -102,22 +108,28 @@ class _Events:
 
     def started(self, task: HandedOff, request: dict[str, Any]) -> None:
         arguments = {"args": request["argsrepr"], "kwargs": request["kwargsrepr"], "retries": 0, "eta": None}
-        self._add("received", task, name=task.message.label, root_id=request["root_id"], **arguments)
-        self._add("started", task)
+        self._add("received", task.task_id, name=task.message.label, root_id=request["root_id"], **arguments)
+        self._add("started", task.task_id)
         self.flush()
 
     def ended(self, task: HandedOff, outcome: Outcome | None, traced: Any) -> None:
         if traced.info is None:
-            self._add("succeeded", task, result=traced.retstr, runtime=traced.runtime)
+            self._add("succeeded", task.task_id, result=traced.retstr, runtime=traced.runtime)
             return
         error = (outcome and outcome.error) or traced.info.retval
         kind = "retried" if outcome and outcome.retry_in is not None else "failed"
         shown = printable_error(error, outcome.summary if outcome else "")
-        self._add(kind, task, exception=repr(shown), traceback="".join(traceback.format_exception(shown)))
+        self._add(kind, task.task_id, exception=repr(shown), traceback="".join(traceback.format_exception(shown)))
 
-    def _add(self, kind: str, task: HandedOff, **fields: Any) -> None:
+    def carried(self, kind: str, task_id: str, **fields: Any) -> None:
+        """An event of a canvas's task."""
+        self._add(kind, task_id, **fields)
+        if kind == "started":
+            self.flush()
+
+    def _add(self, kind: str, task_id: str, **fields: Any) -> None:
         source = {"hostname": self._worker, "pid": os.getpid(), "timestamp": time.time(), "utcoffset": utcoffset()}
-        self._unsent.append({"type": f"task-{kind}", "uuid": task.task_id, **source, **fields})
+        self._unsent.append({"type": f"task-{kind}", "uuid": task_id, **source, **fields})
 
     def flush(self) -> None:
         events, self._unsent = self._unsent, []

@@ -198,6 +198,15 @@ starts = _table(
     sa.Index("orchestrator_starts_run", "run_id"),
 )
 
+# The later nodes of a long canvas.
+canvas_pages = _table(
+    "canvas_pages",
+    sa.Column("id", ascii_id(), primary_key=True),
+    sa.Column("run_id", ascii_id(), nullable=False),
+    sa.Column("body", long_text(), nullable=False),
+    sa.Index("orchestrator_canvas_pages_run", "run_id"),
+)
+
 # Console sessions that were signed out, until their cookie would have expired.
 ended_sessions = _table(
     "ended_sessions",

@@ -17,7 +17,7 @@ BATCH = 500
 _SHOWN_PAYLOAD = 4000  # characters, up to which the history keeps a copy
 FOR_STEPS = (InboxKind.SIGNAL, InboxKind.EVENT)
 # 0.1.0 reads only the state "new". It cannot read an action, and would drop a notice without taking the events.
-NEW_STATES = {InboxKind.SUBSCRIBED: "pending", InboxKind.ACTION: "pending"}
+NEW_STATES = dict.fromkeys((InboxKind.SUBSCRIBED, InboxKind.ACTION, InboxKind.REPORT_END), "pending")
 UNDELIVERED = inbox.c.state.in_([sa.literal("new"), sa.literal("pending")])
 _FIELDS = ("run_id", "kind", "name", "payload", "visit", "dedupe", "sender", "payload_info", "id")
 
@@ -37,6 +37,7 @@ _UNDELIVERED = (
 )
 _NEXT_HELD = sa.select(*(inbox.c[name] for name in _FIELDS)).where(_HELD).order_by(*_IN_ORDER).limit(1)
 _REMOVE = inbox.delete().where(_AMONG)
+_REMOVE_KIND = inbox.delete().where(_OF_RUN, inbox.c.kind == sa.bindparam("of_kind"))
 _MARK = inbox.update().where(_AMONG).values(pending_since=sa.null())
 _DISCARD = inbox.update().where(_HELD).values(state="unused")
 
@@ -92,6 +93,10 @@ def next_held(connection: sa.Connection, run_id: str, names: Collection[str]) ->
 def remove(connection: sa.Connection, ids: Collection[int | None]) -> None:
     if ids:
         connection.execute(_REMOVE, {"ids": list(ids)})
+
+
+def remove_kind(connection: sa.Connection, run_id: str, kind: InboxKind) -> None:
+    connection.execute(_REMOVE_KIND, {"run": run_id, "of_kind": kind.value})
 
 
 def settle(connection: sa.Connection, transition: Transition) -> None:

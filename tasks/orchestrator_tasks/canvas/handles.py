@@ -14,8 +14,7 @@ from orchestrator_tasks.canvas import nodes, reading
 from orchestrator_tasks.canvas.backend import has_backend, is_stored
 from orchestrator_tasks.canvas.nodes import Chain, Node
 
-# Of the chain and where its results go. Gives the run's id.
-Start = Callable[[Chain, str | None], str]
+Start = Callable[[Callable[[], Chain]], Any]  # starts what the function reads, and gives its result
 
 
 class Durable(Signature):  # type: ignore[misc]
@@ -40,10 +39,7 @@ class Durable(Signature):  # type: ignore[misc]
     ) -> Any:
         """Start one run. Returns what Celery would, with `run_id` added."""
         given = (*(args or ()), *self._args), {**self._kwargs, **(kwargs or {})}
-        chain = nodes.with_ids(reading.read(self.app, self, *given, options) or [Node(task="celery.accumulate", arguments='[[null], {"index": 0}]')])
-        reading.check_first_arguments(self.app, chain)
-        result = result_of(self.app, chain)
-        result.run_id = self._start(chain, _reply_queue(self.app, result.id))
+        result = self._start(lambda: reading.read(self.app, self, *given, options))
         if options.get("add_to_parent", True) and (sender := self.app.current_worker_task):
             sender.add_trail(result)
         return result
@@ -112,7 +108,13 @@ def result_of(app: Celery, chain: Sequence[Node]) -> Any:
     return result
 
 
-def _reply_queue(app: Celery, task_id: str) -> str | None:
+def sender_ids(app: Celery) -> tuple[str | None, str | None]:
+    """The `root_id` and `parent_id` of what is sent from here."""
+    task = app.current_worker_task
+    return (task.request.root_id or task.request.id, task.request.id) if task else (None, None)
+
+
+def reply_queue(app: Celery, task_id: str) -> str | None:
     """The `rpc://` backend sends results to a queue of the caller's, which has to exist."""
     if not has_backend(app) or app.backend.persistent:
         return None

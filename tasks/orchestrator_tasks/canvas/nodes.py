@@ -5,7 +5,7 @@ A group with a node after it is a chord. Nodes are shared, so each function here
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypedDict
 from uuid import uuid4
 
@@ -61,7 +61,7 @@ def members_of(node: Node) -> Iterator[Chain]:
             yield member
 
 
-def tasks_in(chain: Sequence[Node]) -> Iterator[Node]:
+def tasks_in(chain: Iterable[Node]) -> Iterator[Node]:
     """Every task of the chain and its groups, without links and errbacks."""
     for node in chain:
         if "task" in node:

@@ -60,6 +60,8 @@ def read(
         raise TypeError("A group takes no link or link_error when it is sent. Use a chord, or link its tasks")
     reader = _Reader(app)
     chain = reader.bind(reader.any(canvas, options), args, kwargs)
+    if not chain:
+        return [_ACCUMULATE | {"arguments": '[[null], {"index": 0}]'}]
     # Celery unwraps a group whose one member ends in a group.
     if len(chain) == 1 and chain[0].get("size") == 1 and nodes.is_group(chain[0]["members"][0][-1]):
         return chain[0]["members"][0]
@@ -79,7 +81,7 @@ def read_additions(app: Celery, canvas: Any) -> list[Chain]:
 
 def check_first_arguments(app: Celery, chain: Chain) -> None:
     """Raise TypeError if `apply_async` would refuse the arguments of a task that the chain begins with."""
-    for node in nodes.first_tasks(chain) if chain else ():
+    for node in nodes.first_tasks(chain):
         if task := app.tasks.get(node["task"]):
             celery_internals.check_arguments(task, *nodes.arguments_of(node))
 

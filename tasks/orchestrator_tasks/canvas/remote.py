@@ -9,7 +9,6 @@ from typing import Any
 from celery import Celery
 from kombu import Queue
 
-from orchestrator_tasks.canvas import nodes
 from orchestrator_tasks.canvas.nodes import Node
 
 
@@ -24,14 +23,17 @@ def _marker(task_id: str) -> Queue:
     return Queue(f"orchestrator.sent.{task_id}")
 
 
-def send(app: Celery, connection: Any, node: Node, given: str | None, fields: Mapping[str, Any]) -> None:
-    """`fields` are more options of `send_task`."""
+def send(app: Celery, connection: Any, node: Node, request: Mapping[str, Any]) -> None:
+    """Send the message of which a worker would make this request."""
     marker, producer = _marker(node["id"]), app.amqp.Producer(connection, auto_declare=False)
-    app.backend.forget(node["id"])  # the outcome of an earlier sending
     producer.publish("", routing_key=marker.name, declare=[marker], delivery_mode=2)
     options = {name: value for name, value in node.get("options", {}).items() if name not in ("countdown", "eta")}
-    options |= {**fields, "task_id": node["id"], "ignore_result": False, "retry": False, "add_to_parent": False}
-    app.send_task(node["task"], *nodes.arguments_of(node, given), producer=producer, **options)
+    options |= {name: request[name] for name in ("root_id", "parent_id", "headers")}
+    options |= {"queue": request["delivery_info"]["routing_key"], "priority": request["delivery_info"]["priority"]}
+    options |= {"task_id": node["id"], "ignore_result": False, "retry": False, "add_to_parent": False}
+    if request["stamps"]:
+        options |= {**request["stamps"], "stamped_headers": request["stamped_headers"]}
+    app.send_task(node["task"], request["args"], request["kwargs"], producer=producer, **options)
 
 
 def was_lost(app: Celery, task_id: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from orchestrator_stores.columns import Instant, ascii_id, json_text
+from orchestrator_stores.columns import Instant, ascii_id, json_text, long_text
 
 revision = "0002"
 down_revision = "0001"
@@ -60,6 +60,13 @@ def upgrade() -> None:
         sa.Column("run_id", ascii_id(), nullable=False),
     )
     op.create_index("orchestrator_starts_run", "orchestrator_starts", ["run_id"])
+    _table(
+        "canvas_pages",
+        sa.Column("id", ascii_id(), primary_key=True),
+        sa.Column("run_id", ascii_id(), nullable=False),
+        sa.Column("body", long_text(), nullable=False),
+    )
+    op.create_index("orchestrator_canvas_pages_run", "orchestrator_canvas_pages", ["run_id"])
     _table(
         "ended_sessions",
         sa.Column("id", ascii_id(64), primary_key=True),
