@@ -80,8 +80,8 @@ class Reopening(Observer):
             self._mirror.attempt(lambda: self._reopen(run))
 
     def _reopen(self, run: RunRow) -> None:
-        if run.restart.carried:  # it was waiting for its members
+        if carried := run.restart.carried:  # it was waiting for its members
             run = run.copy()
-            run.related.child_group = run.restart.carried.group
+            run.related.child_group = carried.group
         for _, state in _with_members(self._engine, run):
             self._mirror.reopen(nodes.tasks_in(remaining(self._engine, state)))

@@ -16,6 +16,8 @@ from orchestrator_stores.enums import Status
 from orchestrator_tasks.canvas import backend, nodes
 from orchestrator_tasks.canvas.nodes import Node
 
+_NO_BODY = "A chord's body did not run. "
+
 
 class _Member(NamedTuple):
     run: canvases.Member
@@ -106,13 +108,17 @@ def _unfinished(moves: Moves, members: Sequence[_Member]) -> StepResult:
         request = {"id": body["id"], "task": body["task"], "args": args, "kwargs": kwargs, "delivery_info": {}}
         moves.call_errbacks(body, request, given, None)
     failure = Failure(id=failure["id"], error=backend.encode_error(error), traceback=failure["traceback"])
-    return moves.fail(failure, cause, f"A chord's body did not run. {_reason(first, 'failed')}")
+    return moves.fail(failure, cause, _NO_BODY + _reason(first, "failed"))
 
 
 def _reason(member: _Member, what: str) -> str:
     """The deepest member's own reason, however many groups lie between."""
     reason = member.run.reason or ""
-    return reason[reason.index("Run ") :] if member.state.begun and "Run " in reason else f"Run {member.run.id} {what}: {reason}"
+    return (
+        reason[reason.index("Run ") :]
+        if member.state.begun and "Run " in reason
+        else f"Run {member.run.id} {what}: {reason}"
+    )
 
 
 def _bodies(moves: Moves, error: BaseException, cause: BaseException) -> Iterator[tuple[Node, BaseException]]:

@@ -32,7 +32,7 @@ class _CanvasDefinition(Definition):
     """Any name that is not one of the interpreter's own steps is that of a task."""
 
     def find(self, step: str) -> StepSpec | None:
-        return self.steps.get(step) or self.source.task_spec(step)  # type: ignore[no-any-return]
+        return self.steps.get(step) or self.source.task_spec(step)
 
 
 class Interpreter:
@@ -99,7 +99,9 @@ class Interpreter:
     def durable(self, canvas: Any) -> Any:
         if not reading.is_signature(canvas):
             hint = "Pass it unsent: chord(header, body), not chord(header)(body)." if hasattr(canvas, "id") else ""
-            raise InvalidInput(f"durable takes a signature or a canvas, as in task.s(), not {type(canvas).__name__}. {hint}".strip())
+            raise InvalidInput(
+                f"durable takes a signature or a canvas, as in task.s(), not {type(canvas).__name__}. {hint}".strip()
+            )
         return canvas if isinstance(canvas, handles.Durable) else handles.Durable(canvas, self._engine.app, self._start)
 
     def _start(self, read: Callable[[], Chain]) -> Any:

@@ -15,7 +15,7 @@ from orchestrator.canvas.state import CanvasState, Failure, fetch_next, put_away
 from orchestrator.machine import position
 from orchestrator.runtime.current import active_step, outside_steps
 from orchestrator_tasks import serializing
-from orchestrator_tasks.canvas import backend, errbacks, nodes
+from orchestrator_tasks.canvas import backend, errbacks
 from orchestrator_tasks.canvas.nodes import Chain, Node
 
 

@@ -38,7 +38,9 @@ def find(moves: Moves) -> StepResult:
     known = retry_during_outage(read)
     queues = {moves.run.queue, *(queue for worker in known for queue in worker.report.queues or ())}
     if placement.queue in queues or not engine.environment.missing_worker(placement.queue, known):
-        return StepResult("goto", step=node["task"], route=Route(placement.queue, placement.priority, placement.timeout))
+        return StepResult(
+            "goto", step=node["task"], route=Route(placement.queue, placement.priority, placement.timeout)
+        )
     return StepResult("goto", step=placing.SEND)
 
 
@@ -56,7 +58,9 @@ def send(moves: Moves) -> StepResult:
             connection = stack.enter_context(remote.connected(app))
             app.backend.forget(call.node["id"])  # the outcome of an earlier sending
         except Exception as error:
-            reason = f"{call.name} is not sent yet, for want of the broker or the result backend ({type(error).__name__})."
+            reason = (
+                f"{call.name} is not sent yet: the broker or the result backend is away ({type(error).__name__})."
+            )
             return StepResult("stay", _AFTER_OUTAGE, reason=reason)
         remote.send(app, connection, call.node, call.request)
     moves.state.sent = call.node["id"]

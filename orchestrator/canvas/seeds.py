@@ -47,7 +47,7 @@ def whole(engine: Engine, definition: Definition, state: CanvasState) -> NewRun:
 
 def following(state: CanvasState, chain: Chain, **fields: Any) -> CanvasState:
     """The first state of a run that comes from this one."""
-    shared = {"root": state.root, "queue": state.queue, "priority": state.priority, "reply_to": state.reply_to}
+    shared = {name: getattr(state, name) for name in ("root", "queue", "priority", "reply_to")}
     return CanvasState(nodes=list(chain), **(shared | fields))
 
 

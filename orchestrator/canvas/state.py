@@ -85,7 +85,7 @@ class CanvasCodec:
             raise StateError(f"The saved state is not that of a canvas: {error}.") from None
 
     def dump(self, state: CanvasState) -> str:
-        values = {name: value for name, value in vars(state).items() if value or type(value) is int}
+        values: dict[str, Any] = {name: value for name, value in vars(state).items() if value or type(value) is int}
         if state.spliced is not None:
             values["spliced"] = state.spliced
         return _encode(values.pop("unknown", {}) | values)

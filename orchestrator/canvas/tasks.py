@@ -20,6 +20,7 @@ from orchestrator_tasks.canvas.backend import states
 from orchestrator_tasks.canvas.handles import result_of
 from orchestrator_tasks.canvas.nodes import Node
 from orchestrator_tasks.carriers import surroundings
+from orchestrator_tasks.step_task import SoftTimeLimitExceeded
 
 _REQUEUE_PAUSE = 1.0  # from the second time on, or a task that always rejects would fill its history
 
@@ -57,7 +58,7 @@ class TaskCall:
     def perform(self) -> StepResult:
         if instead := self.held_back():
             return instead
-        moves, state, node = self.moves, self.state, self.node
+        moves, state = self.moves, self.state
         if self.run.error_type == "StepTimeout":  # the attempt before was killed, or came too late
             self.events.received()
             return self.failed(backend.TimeLimitExceeded(self.placement.hard_limit or self.placement.timeout), None)
@@ -79,7 +80,9 @@ class TaskCall:
                     raise ValueError(f"it changed self.request.{name}, which it may only clear")
             return self._outcome(called, cleared={name for name in lengths if not called.calls.canvas[name]})
         except (signatures.Unsupported, TypeError, ValueError) as error:
-            raise StepMisuse(f"{self.name} has run, but {str(error).removesuffix('.')}. Resuming runs it again.") from None
+            raise StepMisuse(
+                f"{self.name} has run, but {str(error).removesuffix('.')}. Resuming runs it again."
+            ) from None
 
     def held_back(self) -> StepResult | None:
         """What happens in place of the call, if it is early, revoked or expired. A restart overrides the last two."""
@@ -128,6 +131,9 @@ class TaskCall:
             again, self.node["redelivered"] = self.node.get("redelivered"), True
             self._tell("rejected", requeue=True)
             return self.moves.result(StepResult("reattempt", _REQUEUE_PAUSE if again else 0, reason="It was requeued."))
+        hard = self.placement.hard_limit
+        if isinstance(called.value, SoftTimeLimitExceeded) and hard and hard == self.placement.timeout:
+            return self.failed(backend.TimeLimitExceeded(hard), called.traceback)
         return self.failed(called.value, called.traceback)
 
     def _tell(self, kind: str, **fields: Any) -> None:
@@ -174,6 +180,7 @@ class TaskCall:
 
     def failed(self, error: BaseException, trace: str | None) -> StepResult:
         moves, node = self.moves, self.node
+        moves.step.timeout = None  # a late attempt is made again, which would call the errbacks twice
         moves.store(node, states.FAILURE, error, self.request, trace)
         self._tell("failed", **self.events.failure(error, trace))
         moves.call_errbacks(node, self.request, error, trace)
@@ -190,7 +197,9 @@ class TaskCall:
         return self.moves.stop(f"{self.name} {what}, so nothing follows it.", failure)
 
     def _retried(self, again: signatures.Again, called: signatures.Invocation) -> StepResult:
-        options = {name: value for name, value in called.calls.retry_options.items() if name not in ("countdown", "eta")}
+        options = {
+            name: value for name, value in called.calls.retry_options.items() if name not in ("countdown", "eta")
+        }
         node = self.state.nodes[0] = reading.with_options(self.app, self.node, options)
         node["retries"] = node.get("retries", 0) + 1
         if again.arguments is not None:

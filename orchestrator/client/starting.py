@@ -49,7 +49,9 @@ def refused_canvas(error: ValueError) -> InvalidInput:
     return InvalidInput(f"This canvas cannot run durably: {str(error).removesuffix('.')}.")
 
 
-def new_run_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = None, where: Placement | None = None) -> NewRun:
+def new_run_for(
+    engine: Engine, flow: Any, state: Mapping[str, Any] | None = None, where: Placement | None = None
+) -> NewRun:
     """A canvas takes the queue and priority of `where` for each of its tasks."""
     if isinstance(flow, NewRun):
         return flow
@@ -67,7 +69,9 @@ def new_run_for(engine: Engine, flow: Any, state: Mapping[str, Any] | None = Non
         return NewRun(definition, definition.codec.dump(flow))
     if not isinstance(flow, str):
         given = f"the class {flow.__name__}" if isinstance(flow, type) else type(flow).__name__
-        raise InvalidInput(f"A flow is started from an instance, as in Checkout(order_id=1), by name, or from a Celery signature; not {given}.")
+        raise InvalidInput(
+            f"A flow is started from an instance, as in Checkout(order_id=1), by name, or from a Celery signature; not {given}."
+        )
     codec = engine.registry.named(flow).codec
     assert isinstance(codec, FlowCodec)
     return new_run_for(engine, codec.make(state or {}))

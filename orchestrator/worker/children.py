@@ -50,8 +50,9 @@ def task_flow(engine: Engine) -> Definition:
         request.update(id=task_id, root_id=run.root_id, parent_id=run.parent_id)
         request.update(hostname=run.worker, retries=state.retries)
         request.update(is_eager=True, delivery_info={"is_eager": True, "exchange": "", "routing_key": run.queue})
+        args, kwargs = serializing.decode(state.arguments)
         try:
-            called = signatures.invoke(engine.app, state.task, *serializing.decode(state.arguments), request)
+            called = signatures.invoke(engine.app, state.task, args, kwargs, request)
         except signatures.Unsupported as error:
             raise StepMisuse(str(error)) from None
         # A task may catch its soft limit and then return or retry, so only the hard one makes it late.
@@ -62,7 +63,9 @@ def task_flow(engine: Engine) -> Definition:
             return ctx.reattempt(called.again.after)
         if called.calls.replacement is not None:
             try:
-                return ctx.spawn([engine.registry.canvases.replacement(called.calls.replacement, task_id, run.priority)])
+                return ctx.spawn(
+                    [engine.registry.canvases.replacement(called.calls.replacement, task_id, run.priority)]
+                )
             except (TypeError, ValueError) as error:
                 raise StepMisuse(f"{state.task} cannot be replaced: {error}.") from None
         return ctx.finish(_value_of(engine, state.task, called))

@@ -85,7 +85,9 @@ class _Intercepting(Task):  # type: ignore[misc]
 def watch(task: Any) -> None:
     if not isinstance(task, _Intercepting):
         own = type(task)
-        task.__class__ = type(own.__name__, (own, _Intercepting), {"__module__": own.__module__, "__doc__": own.__doc__})
+        task.__class__ = type(
+            own.__name__, (own, _Intercepting), {"__module__": own.__module__, "__doc__": own.__doc__}
+        )
     if getattr(task.run, "orchestrator_watched", None) is not True:  # a test may have put a mock there since
         task.run = _lending_canvas(task, task.run)
 

@@ -98,7 +98,7 @@ def delay_of(options: Mapping[str, Any]) -> float | datetime | None:
 
 
 def time_of(option: datetime | str | None) -> datetime | None:
-    return maybe_make_aware(maybe_iso8601(option)) if option else None  # type: ignore[no-any-return]
+    return maybe_make_aware(maybe_iso8601(option)) if option else None
 
 
 def routes_by_name(app: Celery) -> bool:
@@ -168,7 +168,9 @@ def invoke(
     code = (task.run, task.before_start, task.on_success, task.after_return)
     tracer = _tracer(task, code, tuple(map(bool, heard)), trace.logger.isEnabledFor(logging.INFO))
     # The tracer stores nothing for a request that ignores its result, even under `task_store_eager_result`.
-    traced = tracer(request["id"], args, kwargs, {**request, "task": name, "ignore_result": True, interception.FIELD: calls})
+    traced = tracer(
+        request["id"], args, kwargs, {**request, "task": name, "ignore_result": True, interception.FIELD: calls}
+    )
     if traced.info is None:
         state, value, traceback = states.SUCCESS, traced.retval, None
     else:

@@ -40,7 +40,9 @@ def is_stored(app: Celery, node: Node, state: str = states.SUCCESS) -> bool:
         return False
     if not ignores_result(app, node):
         return True
-    return state in states.EXCEPTION_STATES and bool(getattr(app.tasks.get(node["task"]), "store_errors_even_if_ignored", False))
+    return state in states.EXCEPTION_STATES and bool(
+        getattr(app.tasks.get(node["task"]), "store_errors_even_if_ignored", False)
+    )
 
 
 def encode_error(error: BaseException) -> str:

@@ -165,7 +165,9 @@ class _Reader:
             if node.get("immutable"):
                 return node
             own_args, own_kwargs = nodes.arguments_of(node)
-            return node | {"arguments": self._encode(node, [*(args or ()), *own_args], {**own_kwargs, **(kwargs or {})})}
+            return node | {
+                "arguments": self._encode(node, [*(args or ()), *own_args], {**own_kwargs, **(kwargs or {})})
+            }
 
         return nodes.change_first(chain, give) if args or kwargs else chain
 
@@ -181,9 +183,9 @@ class _Reader:
         name, args, kwargs = signature["task"], signature.get("args") or (), signature.get("kwargs") or {}
         if not 0 < len(name) <= _LONGEST_NAME:
             raise ValueError(f"the name of a task must have 1 to {_LONGEST_NAME} characters, and {name[:40]!r} has not")
-        if unknown := options.keys() - _KNOWN - set(options.get("stamped_headers") or ()):
-            if given := sorted(option for option in unknown if options[option] is not None):
-                raise ValueError(f"the option `{given[0]}` of {name} is not supported")
+        for option in options.keys() - _KNOWN - set(options.get("stamped_headers") or ()):
+            if options[option] is not None:
+                raise ValueError(f"the option `{option}` of {name} is not supported")
         if name in ("celery.map", "celery.starmap"):
             kwargs = {"task": {"task": kwargs["task"]["task"]}, "it": list(kwargs["it"])}
             options = {"route_name": kwargs["task"]["task"], **options}
@@ -226,7 +228,7 @@ class _Reader:
     def _tasks_of(self, group: Any) -> Iterable[Any]:
         given = group["kwargs"]
         if _kind(group) == "group":
-            return [given["tasks"]] if isinstance(given["tasks"], Mapping) else given["tasks"]  # type: ignore[no-any-return]
+            return [given["tasks"]] if isinstance(given["tasks"], Mapping) else given["tasks"]
         parts = chunks(iter(given["it"]), given["n"])
         kwargs = ({"task": given["task"], "it": part} for part in parts)
         return ({"task": "celery.starmap", "kwargs": each, "immutable": True} for each in kwargs)
