@@ -93,7 +93,7 @@ class Run(BaseModel):
 
 
 class HistoryEntry(BaseModel):
-    """One line of a run's timeline. `kind` is "attempt", "signal" or "operator".
+    """One line of a run's timeline. `kind` is "attempt", "signal", "operator", or "link" for a canvas's callback.
 
     `hook` is None for a step's body. The attempt now scheduled or running comes last, and has no `id`.
     """

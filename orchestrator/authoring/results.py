@@ -51,6 +51,7 @@ class StepResult:
     # No method of `StepContext` sets the rest. A canvas needs them.
     route: Route | None = None
     error: BaseException | None = None  # why it fails
+    task_id: str | None = None  # of the Celery task that the attempt has called
     continues_children: bool = False  # spawn those of the run that this one restarts, from where each had got to
     starts: tuple[NewRun, ...] = ()  # runs that begin with the checkpoint, and for which nothing waits
     after_commit: tuple[Callable[[], object], ...] = ()

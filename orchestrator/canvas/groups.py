@@ -114,11 +114,9 @@ def _unfinished(moves: Moves, members: Sequence[_Member]) -> StepResult:
 def _reason(member: _Member, what: str) -> str:
     """The deepest member's own reason, however many groups lie between."""
     reason = member.run.reason or ""
-    return (
-        reason[reason.index("Run ") :]
-        if member.state.begun and "Run " in reason
-        else f"Run {member.run.id} {what}: {reason}"
-    )
+    if member.state.begun and reason.startswith(("Run ", _NO_BODY)):
+        return reason.removeprefix(_NO_BODY)
+    return f"Run {member.run.id} {what}: {reason}"
 
 
 def _bodies(moves: Moves, error: BaseException, cause: BaseException) -> Iterator[tuple[Node, BaseException]]:

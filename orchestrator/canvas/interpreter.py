@@ -98,9 +98,9 @@ class Interpreter:
 
     def durable(self, canvas: Any) -> Any:
         if not reading.is_signature(canvas):
-            hint = "Pass it unsent: chord(header, body), not chord(header)(body)." if hasattr(canvas, "id") else ""
             raise InvalidInput(
-                f"durable takes a signature or a canvas, as in task.s(), not {type(canvas).__name__}. {hint}".strip()
+                f"durable takes a signature or a canvas that has not been sent, not {type(canvas).__name__}. Write "
+                "task.s() for a task, and chord(header, body) for chord(header)(body)."
             )
         return canvas if isinstance(canvas, handles.Durable) else handles.Durable(canvas, self._engine.app, self._start)
 

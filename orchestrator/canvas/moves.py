@@ -28,6 +28,7 @@ class Moves:
         self.engine, self.run, self.app = step.engine, step.run, step.engine.app
         self.starts: list[NewRun] = []
         self.after_commit: list[Callable[[], object]] = []
+        self.task_id: str | None = None  # of the task that this attempt is about
         state.failure = None  # a restart has taken it over
         if state.nodes and "id" not in state.nodes[0]:
             # The same after a retry, a crash or a restart.
@@ -53,9 +54,7 @@ class Moves:
         """The result, with all that is to commit with it or follow it."""
         if result.reason:
             result = replace(result, reason=validation.storable(result.reason))
-        if not (self.starts or self.after_commit):
-            return result
-        return replace(result, starts=tuple(self.starts), after_commit=tuple(self.after_commit))
+        return replace(result, task_id=self.task_id, starts=tuple(self.starts), after_commit=tuple(self.after_commit))
 
     def store(self, node: Node, status: str, value: Any, request: dict[str, Any], trace: str | None = None) -> None:
         """Give the result backend this state once the checkpoint has committed."""

@@ -40,7 +40,7 @@ class TaskCall:
         if moves.is_restarted and "retries" in node:
             # A restart gives the task all of its retries again: only those of this run count.
             node["retries"] = max(min(node["retries"], run.attempt - 1 - run.attempts.crashes), 0)
-        self.node, self.name = node, node["task"]
+        self.node, self.name, moves.task_id = node, node["task"], node["id"]
         self.placement = placing.placement_of(moves.engine, self.state, node)
         self.args, self.kwargs = nodes.arguments_of(node, self.state.value)
         self.request = self._request()

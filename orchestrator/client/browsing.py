@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from orchestrator.authoring.definition import Definition
+from orchestrator.authoring.definition import CANVAS, Definition
 from orchestrator.client import reading
 from orchestrator.client.views import history_entry, with_current_entry
 from orchestrator.errors import InvalidInput
@@ -140,6 +140,9 @@ def pipeline_ids(engine: Engine) -> list[str]:
 
 
 def definition_of(engine: Engine, run: Run) -> Definition | None:
+    """None for a canvas, whose steps are each run's own."""
+    if run.flow.startswith(CANVAS):
+        return None
     found = (source(run.flow, run.version) for source in engine.registry.sources)
     return engine.registry.flows.get(run.flow) or next(filter(None, found), None)
 
@@ -202,6 +205,9 @@ def restarted_instead(engine: Engine, run: RunRow) -> RunRow | None:
         if parent is None or parent.status is Status.FINISHED:
             break
         stopped_at = parent.cleanup.ending.place.visit if parent.cleanup.ending else parent.visit
+        group = parent.related.child_group
+        if parent.flow.startswith(CANVAS) and group and stopped_at == group.visit + 1:
+            stopped_at = group.visit  # a canvas learns of a member's failure in the step after the spawn
         if stopped_at != run.parent_visit:
             break
         ancestor = run = parent

@@ -70,7 +70,8 @@ def new_run_for(
     if not isinstance(flow, str):
         given = f"the class {flow.__name__}" if isinstance(flow, type) else type(flow).__name__
         raise InvalidInput(
-            f"A flow is started from an instance, as in Checkout(order_id=1), by name, or from a Celery signature; not {given}."
+            f"A flow is started from an instance, as in Checkout(order_id=1), by name, or from a Celery signature; "
+            f"not {given}."
         )
     codec = engine.registry.named(flow).codec
     assert isinstance(codec, FlowCodec)

@@ -123,7 +123,9 @@ def _skipping(run: RunRow, definition: Definition | None) -> Iterator[str]:
     elif run.phase not in _HOOK_NAMES and spec:
         if position.has_unread(run):
             yield "A signal has come for this step, and the step will not read it."
-        if spec.next:
+        if definition and not definition.takes_jumps:
+            yield "The canvas is cancelled." if children else "The canvas goes on as if this had returned None."
+        elif spec.next:
             yield f"The next step is {title_of(definition, spec.next)}."
         else:
             yield "This is the last step, so the run ends."

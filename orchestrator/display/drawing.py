@@ -46,8 +46,11 @@ class Drawing(NamedTuple):
     lines: list[Line]
 
 
-def draw(graph: Graph, marks: Mapping[str, Mark], taken: Collection[_Edge] = ()) -> Drawing:
-    places = _places(graph)
+def draw(
+    graph: Graph, marks: Mapping[str, Mark], taken: Collection[_Edge] = (), rows: Mapping[str, int] | None = None
+) -> Drawing:
+    """`rows` gives each node its row, where the caller knows better."""
+    places = {name: (int(graph.nodes[name].branch), row) for name, row in rows.items()} if rows else _places(graph)
     sideways = [edge for edge in graph.edges if not _straight(places, edge) and not _level(places, edge)]
     left = _lanes(places, [edge for edge in sideways if places[edge[0]][0] == places[edge[1]][0] == 0])
     middle = _lanes(places, [edge for edge in sideways if edge not in left])

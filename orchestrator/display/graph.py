@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from orchestrator.authoring.definition import Definition, StepSpec
+from orchestrator.authoring.definition import PIPELINE, Definition, StepSpec
 from orchestrator.display.exits import exits_of
 from orchestrator.display.text import span
 
@@ -58,7 +58,7 @@ def graph_of(definition: Definition | None, seen: Iterable[tuple[str, str]] = ()
 
 def _places(definition: Definition | None) -> dict[str, Any]:
     """A pipeline's steps. A Python flow has none of these."""
-    return {} if definition is None or isinstance(definition.source, type) else definition.source.steps
+    return definition.source.steps if definition and definition.name.startswith(PIPELINE) else {}
 
 
 def _bypass(graph: Graph, name: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from orchestrator.authoring.definition import Definition
+from orchestrator.authoring.definition import CANVAS, Definition
 from orchestrator.display.graph import title_of
 from orchestrator.machine.results import COMPLETED
 from orchestrator.snapshots import HistoryEntry, Run
@@ -91,6 +91,8 @@ def _words(run: Run, definition: Definition | None, entry: HistoryEntry, going_o
     word, target = _WORDS.get(outcome, outcome), title_of(definition, detail or "")
     if entry.kind == "signal":
         return f"Signal {detail}", word, None
+    if entry.kind == "link":
+        return "Started a callback", "", None
     if outcome in ("restarted", "continues"):
         return word.capitalize(), "", None
     if entry.kind == "operator":
@@ -105,6 +107,8 @@ def _words(run: Run, definition: Definition | None, entry: HistoryEntry, going_o
         label, _, printed = (detail or "").partition("\n")
         word = {"goto": "chose a case", "stay": "sleeping", "finished": "done"}.get(outcome, word)
         return label if label and "${" in step else step, word, printed or None
+    if outcome == "goto" and run.flow.startswith(CANVAS):
+        return step, "done", None
     if outcome == "goto":
         return step, f"went to {target}", None
     return step, word, f"After {detail}." if detail and outcome in (*COMPLETED, "stay") else detail

@@ -34,6 +34,8 @@ def apply(builder: TransitionBuilder, report: Returned, recorded: str | None) ->
         detail = result.reason or result.step or (message and message.name)
         outcome = _OUTCOMES.get(result.kind) or Outcome(result.kind)
         builder.record_attempt(outcome, hook, report.error, detail=detail, output=recorded)
+        if result.task_id:
+            builder.out.history[-1].task_id = result.task_id
     _apply_extras(builder, report)
     held_back = result.kind in ("reattempt", "pause") or (result.kind == "stay" and hook is not None)
     if message and not held_back:

@@ -237,9 +237,8 @@ class Attempt:
         if result.kind != "spawn":
             self.error = result.error
             started = [independent(self.engine, self.run, new, self.ctx.now) for new in result.starts]
-            return inputs.Returned(
-                result, None, self.message, (), (), started, error_info(self.error) if self.error else None
-            )
+            error = None if result.error is None else error_info(result.error)
+            return inputs.Returned(result, None, self.message, started=started, error=error)
         spawn = Spawn(self.engine, self.run, self.ctx.now, result.limit)
         if result.continues_children and self.run.related.child_group:
             spawn.add_carried(self.run.related.child_group)

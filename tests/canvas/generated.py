@@ -13,6 +13,7 @@ class Shapes:
     def __init__(self, seed, failures=True):
         self._random, self._numbers = random.Random(seed), itertools.count()
         self._failing = self._random.choice([0, 0.1, 0.3]) if failures else 0
+        self._headers = 0  # how many groups are around the shape that is being made
 
     def _chance(self, share):
         return self._random.random() < share
@@ -30,7 +31,8 @@ class Shapes:
 
     def _task(self, depth):
         shape = {"label": self._label("t"), "immutable": self._chance(0.2), "errbacks": self._errbacks(0.25)}
-        if self._chance(self._failing):
+        # A chord never hears that the header of one of its members has failed.
+        if self._chance(self._failing) and self._headers < 2:
             shape["does"] = "fail"
         elif self._chance(0.08):
             shape["does"] = "retry"
@@ -43,12 +45,21 @@ class Shapes:
         return shape
 
     def _chain(self, depth):
-        steps = [self.any(self._random.randint(0, depth)) for _ in range(self._random.randint(2, 4))]
+        steps = []
+        for _ in range(self._random.randint(2, 4)):
+            # After a chord whose body is a group, Celery runs a chord once for each member of that group.
+            after_group = steps and steps[-1]["kind"] != "group" and _ends_in_group(steps[-1])
+            after_group = after_group or (len(steps) > 1 and all(map(_ends_in_group, steps[-2:])))
+            steps.append(self.any(0 if after_group else self._random.randint(0, depth)))
         return {"steps": steps, "piped": self._chance(0.5), "errbacks": self._errbacks(0.3)}
 
     def _members(self, depth):
         # Celery reverses a group that stands directly in another.
-        return [self.any(self._random.randint(0, depth), without=["group"]) for _ in range(self._random.randint(2, 3))]
+        self._headers += 1
+        count = self._random.randint(2, 3)
+        members = [self.any(self._random.randint(0, depth), without=["group"]) for _ in range(count)]
+        self._headers -= 1
+        return members
 
     def _group(self, depth):
         return {"members": self._members(depth), "errbacks": self._errbacks(0.2)}
@@ -56,6 +67,12 @@ class Shapes:
     def _chord(self, depth):
         body = self.any(self._random.randint(0, depth))
         return {"members": self._members(depth), "body": body, "errbacks": self._errbacks(0.3)}
+
+
+def _ends_in_group(shape):
+    if shape["kind"] in ("task", "group"):
+        return shape["kind"] == "group"
+    return _ends_in_group(shape["body"] if shape["kind"] == "chord" else shape["steps"][-1])
 
 
 def build(app, shape, case):

@@ -34,5 +34,5 @@ def test_random_canvases_do_what_they_do_on_plain_celery():
                 only = f"only Celery: {list((their_calls - our_calls).elements())}, only ours: {list((our_calls - their_calls).elements())}"
                 differences.append(f"{generated.sketch(shapes[seed])}\n  seed {seed}: {expected} and {found}; {only}")
             failed += expected == FAILED
-        assert not differences, f"{len(differences)} differ:\n" + "\n".join(sorted(differences, key=len)[:12])
+        assert not differences, f"{len(differences)} differ:\n" + "\n".join(sorted(differences, key=len)[:25])
         assert CANVASES / 10 < failed < CANVASES * 0.9

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-from orchestrator.authoring.definition import Definition
+from orchestrator.authoring.definition import CANVAS, Definition
 from orchestrator.client import browsing
 from orchestrator.errors import InvalidInput
 from orchestrator.pipelines import naming
@@ -49,6 +49,9 @@ def _given(child: Run, parent: Definition | None) -> str:
     state = child.state
     if child.flow == TASK_FLOW or ("arguments" in state and naming.is_branch(child.flow)):
         return f"{state.get('task')} {state.get('arguments')}"
+    if child.flow.startswith(CANVAS):
+        node = next(iter(state.get("nodes", ())), None) or state.get("done", {})
+        return f"{node.get('task', 'group')} {node.get('arguments', '')}".strip()
     if naming.is_branch(child.flow):
         inputs, name = state.get("inputs", {}), _item_name(child.flow, parent)
         return _compact(inputs[name]) if name in inputs else ""

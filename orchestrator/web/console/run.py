@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 from starlette.responses import PlainTextResponse, Response
 
+from orchestrator.authoring.definition import CANVAS
+from orchestrator.canvas.outline import outline
 from orchestrator.client import actions, browsing, reading, selection, starting
 from orchestrator.client.targets import target_for
-from orchestrator.display import consequences, run_graph, timeline
+from orchestrator.display import canvas_graph, consequences, run_graph, timeline
+from orchestrator.display.drawing import Drawing
 from orchestrator.errors import InvalidInput
 from orchestrator.pipelines import naming
 from orchestrator.validation import one_of
@@ -49,7 +52,7 @@ def run_page(call: Call, status: int = 200, problem: str | None = None) -> Respo
         definition=definition,
         pipeline=pipeline,
         parent=next(iter(browsing.rows(engine, [run.parent_id])), None) if run.parent_id else None,
-        drawing=run_graph.drawing_of(row, definition, detail.attempts),
+        drawing=_drawing(call, detail),
         moments=timeline.moments(run, definition, detail.entries, call.now, latest=detail.latest),
         children=children.page_of(call, detail),
         page_size=children.PAGE,
@@ -63,6 +66,12 @@ def run_page(call: Call, status: int = 200, problem: str | None = None) -> Respo
         refilled=call.form.get("name") if same_question else None,
         sent=sent if sent in signals and not problem else None,
     )
+
+
+def _drawing(call: Call, detail: browsing.RunDetail) -> Drawing:
+    if detail.run.flow.startswith(CANVAS):
+        return canvas_graph.drawing_of(outline(call.engine, detail.row), detail.run.status)
+    return run_graph.drawing_of(detail.row, detail.definition, detail.attempts)
 
 
 def _dialogs(call: Call, detail: browsing.RunDetail) -> dict[str, Dialog]:

@@ -124,11 +124,17 @@ def _passed_down(options: Options, without: Iterable[str] = ()) -> dict[str, Any
     return {name: value for name, value in options.items() if name not in _STRUCTURAL and name not in without}
 
 
+def _id(task_id: Any) -> str:
+    if len(str(task_id)) > _LONGEST_NAME:
+        raise ValueError(f"a task_id may have up to {_LONGEST_NAME} characters")
+    return str(task_id)
+
+
 def _named(chain: Chain, task_id: str | None) -> Chain:
     """The id of a chain or a chord is that of its last node, unless that has its own."""
     if not chain or not task_id or "id" in chain[-1]:
         return chain
-    return [*chain[:-1], chain[-1] | {"id": str(task_id)}]
+    return [*chain[:-1], chain[-1] | {"id": _id(task_id)}]
 
 
 class _Reader:
@@ -195,7 +201,7 @@ class _Reader:
         if signature.get("immutable"):
             node["immutable"] = True
         if options.get("task_id"):
-            node["id"] = str(options["task_id"])
+            node["id"] = _id(options["task_id"])
         if links := self._callbacks(options, "link"):
             node["link"] = links
         if errbacks := self._callbacks(options, "link_error"):
