@@ -214,6 +214,8 @@ class Audit:
             self.expect(not (row.send_at or row.resend_at), "waiting is free", row, "expects a message")
         if row.status in ("waiting", "paused", "failed", "cancelled"):
             self.expect(row.reason, "says why", row, "gives no reason")
+        if row.backlog:
+            self.expect(row.send_at and not row.resend_at, "backlog", row, "is in the backlog with a message")
         if row.error_type == "UnknownCode":
             self.stories[row.id].let_off = True
             self._world.note("run: parked")

@@ -51,8 +51,8 @@ def _ended_at_a_spawn(world):
 
 
 def _wait_or_help(world, live):
-    times = [row.resend_at or row.send_at for row in live if row.resend_at or row.send_at]
-    times += [world.now + timedelta(seconds=1) for row in live if row.status == "running"]
+    times = [row.resend_at or row.send_at for row in live if (row.resend_at or row.send_at) and not row.backlog]
+    times += [world.now + timedelta(seconds=1) for row in live if row.status == "running" or row.backlog]
     needy = [
         row for row in live if row.status == "paused" or (row.status == "waiting" and row.listening and not row.ticket)
     ]

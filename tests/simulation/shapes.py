@@ -51,7 +51,7 @@ def _flow(dice, name, conduct):
         body["finalize"] = code("body")
     if dice.chance(15):
         body["cancel_if"] = code("cancel_if")
-    return types.new_class(name, (Traced,), {"express": dice.chance(40)}, lambda namespace: namespace.update(body))
+    return types.new_class(name, (Traced,), {"express": dice.chance(55)}, lambda namespace: namespace.update(body))
 
 
 def _options(dice, later):

@@ -20,7 +20,7 @@ _RUN = (
         "result",
         "ticket",
     ),
-    *("worker", "parent_id", "parent_visit", "run_key", "child_no", "state", "memo", *_TIMES),
+    *("backlog", "worker", "parent_id", "parent_visit", "run_key", "child_no", "state", "memo", *_TIMES),
 )
 _ENTRY = ("id", "run_id", "kind", "step", "visit", "outcome", "hook", "detail")
 _MEMO = dict.fromkeys(("listening", "subscribed", "held", "origin", "then", "ending"))

@@ -17,6 +17,7 @@ FEATURES = {
     *(f"operator: {action}" for action in ("paused", "resumed", "skipped", "cancelled", "forced", "restarted")),
     *(f"fault: message {fate}" for fate in ("dropped", "doubled", "delayed", "reordered", "early", "flushed")),
     *("attempt: deadline", "attempt: spawned", "children: released", "limit: admitted", "run: express step"),
+    *("task: handed off", "task: took a turn"),
     *("ledger: rows", "operator: during an attempt", "signal: during an attempt", "task: taken over"),
     *("event: heard at a later wait", "children: kept by a restart"),
     *("fault: crash", "fault: outage", "fault: worker frozen"),

@@ -32,10 +32,10 @@ def let_a_zombie_write(patch, world):
 def publish_before_the_commit(patch, world):
     commit = checkpoints.commit
 
-    def hasty(database, transition):
+    def hasty(database, transition, turn):
         if transition.run.resend_at:
             publishing.send(world.flows.engine, [transition.run])
-        return commit(database, transition)
+        return commit(database, transition, turn)
 
     patch(checkpoints, "commit", hasty)
 

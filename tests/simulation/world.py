@@ -15,11 +15,13 @@ from celery import Celery
 
 from orchestrator import Orchestrator
 from orchestrator.runtime.observers import Observer
+from orchestrator.runtime.windows import Windows
 from orchestrator.testing.environment import Manual
 from orchestrator.worker.executor import execute
 from orchestrator_stores import workers
 from orchestrator_stores.db import schema
 from orchestrator_stores.db.database import Database
+from orchestrator_stores.db.direct import first_row
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_tasks.messages import StepMessage
 from orchestrator_tasks.step_task import ReceivedStep, SoftTimeLimitExceeded
@@ -51,6 +53,10 @@ class Envelope:
 
 class _FaultyDatabase(Database):
     world = None
+
+    def first_row(self, statement, values):
+        with self.connect() as connection:
+            return first_row(connection, statement, values)
 
     @contextlib.contextmanager
     def connect(self):
@@ -113,7 +119,7 @@ class World(Observer, contextlib.ExitStack):
 
     def _replace_the_outside(self):
         time = SimpleNamespace(monotonic=lambda: self.now.timestamp(), sleep=lambda _: self.processes.give_way())
-        for module in ("worker.attempt", "worker.checkpoint", "worker.executor", "runtime.outages"):
+        for module in ("worker.attempt", "worker.checkpoint", "worker.executor", "worker.handoff", "runtime.outages"):
             self.enter_context(mock.patch(f"orchestrator.{module}.time", time))
         self.enter_context(mock.patch("orchestrator.validation.new_run_id", lambda: str(UUID(int=next(self.numbers)))))
         self.enter_context(mock.patch.object(logging.getLogger("orchestrator"), "disabled", True))
@@ -125,6 +131,9 @@ class World(Observer, contextlib.ExitStack):
         self.violation, self.starts, self.restarted = None, 0, False
         self.tables.empty([*schema.metadata.tables, ledger.name])
         self.audit = Audit(self)
+        window = dice.pick((1, 1, 2, 16))
+        for flows in (self.flows, self.bare):
+            flows.engine.environment.windows = Windows(smallest=window)
         classes = flow_classes(shapes, self.conduct)
         if getattr(self, "classes", None) is not classes:
             self.classes = classes
@@ -175,6 +184,10 @@ class World(Observer, contextlib.ExitStack):
             self.tell("takes", message.run_id, f"fence {message.fence}")
             try:
                 outcome = execute(flows.engine, ReceivedStep(message.run_id, message.fence, envelope.task_id, worker))
+                while outcome.following:
+                    same = outcome.following.message.run_id == message.run_id
+                    self.note("task: handed off" if same else "task: took a turn", outcome.following.message.run_id)
+                    outcome = outcome.following.perform()
             except SoftTimeLimitExceeded:
                 return
             if outcome.summary in ("not due", "taken over"):

@@ -17,7 +17,8 @@ from orchestrator_stores.engine_state import ChildGroup, RelatedRuns
 from orchestrator_stores.enums import InboxKind, Status
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import Entry, InboxMessage, RunRow, Transition
-from orchestrator_stores.runs import checkpoints, due, queries
+from orchestrator_stores.runs import checkpoints, claims, due, queries
+from orchestrator_stores.runs.claims import Claimant
 
 
 @pytest.fixture
@@ -74,7 +75,11 @@ def test_a_row_comes_back_exactly(database):
 
 def test_one_of_many_claims_wins(database):
     run = stored(database)
-    won = [claimed for claimed in at_once(6, lambda n: checkpoints.claim(database, run.id, 0, "w", f"t{n}")) if claimed]
+    won = [
+        claimed
+        for claimed in at_once(6, lambda n: claims.claim(database, run.id, 0, Claimant("w", f"t{n}"))[0])
+        if claimed
+    ]
     assert [(claimed.status, claimed.state) for claimed in won] == [(Status.RUNNING, "{}")]
     assert read(database, run)[0] == won[0]
 
@@ -84,7 +89,7 @@ def test_a_stale_early_or_paused_claim_changes_nothing(database):
     early = stored(database, due_at=database.now() + timedelta(hours=1))
     paused = stored(database, status=Status.PAUSED, resend_at=None)
     for run in (stale, early, paused):
-        assert checkpoints.claim(database, run.id, 0, "w", "t") is None
+        assert claims.claim(database, run.id, 0, Claimant("w", "t"))[0] is None
         assert read(database, run)[0] == run
 
 

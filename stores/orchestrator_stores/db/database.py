@@ -18,8 +18,8 @@ import sqlalchemy as sa
 from orchestrator_stores.columns import MYSQL, ServerTime
 from orchestrator_stores.db import health, migrate
 from orchestrator_stores.db.connections import PING_AFTER_IDLE, Target, limit_of, make_engine, shown, url_of
-from orchestrator_stores.db.notifications import Notifications
 from orchestrator_stores.db.direct import first_row
+from orchestrator_stores.db.notifications import Notifications
 from orchestrator_stores.db.outages import cause_of, is_outage
 from orchestrator_stores.db.slots import DEFAULT_LIMIT, Slots
 from orchestrator_stores.errors import DatabaseUnavailable, SchemaError

@@ -120,8 +120,10 @@ def _next_id(after: str) -> sa.Select[Any]:
 
 def _for_turn(*where: Any) -> sa.Update:
     timeout = sa.func.coalesce(runs.c.timeout, sa.literal_column("0")) == sa.bindparam("like_timeout")
-    alike = (runs.c.flow == sa.bindparam("like_flow"), runs.c.queue == sa.bindparam("like_queue"), timeout)
-    return _claiming(_NOW, sa.bindparam("by_attempt_task"), *where, *alike)
+    # Not the bare column: a plan that was made while the table was small would go by its index for ever after.
+    flow = sa.func.coalesce(runs.c.flow, runs.c.id) == sa.bindparam("like_flow")
+    queue = runs.c.queue == sa.bindparam("like_queue")
+    return _claiming(_NOW, sa.bindparam("by_attempt_task"), *where, flow, queue, timeout)
 
 
 _NEXT_IDS = (_next_id("after"), _next_id("start"))
