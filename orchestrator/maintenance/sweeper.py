@@ -14,7 +14,7 @@ from orchestrator.maintenance.lease import Lease
 from orchestrator.maintenance.resending import Resender
 from orchestrator.maintenance.scheduling import Scheduler
 from orchestrator.runtime import delivery, stalls
-from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.engine import Engine, log
 from orchestrator.runtime.outages import log_unexpected
 from orchestrator_stores import limits, workers
 from orchestrator_stores.errors import DatabaseUnavailable
@@ -66,6 +66,8 @@ class Sweeper:
                 self._events_every = 0.0 if woken else min(max(2 * self._events_every, 5.0), _EVENTS_EVERY)
         with self._stage("delete what has expired"):
             if self._worker.connected and self._every("delete", _DELETE_EVERY):
+                if slowed := stalls.old_snapshot(engine):
+                    log.warning("%s", slowed)
                 recovery.resume_parked(engine, self._lease.queues, self._worker.name)
                 if delete_expired(engine):
                     del self._last["delete"]

@@ -12,8 +12,11 @@ from orchestrator.runtime.publishing import EAGER_ADVICE
 from orchestrator_stores import workers
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.reports import snapshots
 from orchestrator_stores.runs import due
 from orchestrator_stores.workers import WorkerRow
+
+OLD_SNAPSHOT = 20_000  # transactions
 
 
 def live_workers(engine: Engine) -> list[WorkerRow]:
@@ -50,6 +53,18 @@ def explain_queues(engine: Engine) -> None:
         due.explain_queue(engine.database, queue, now, unserved(engine, queue, live), known)
 
 
+def old_snapshot(engine: Engine) -> str | None:
+    """Says what is slowing the database down by holding an old snapshot, if anything is."""
+    with engine.database.connect() as connection:
+        found = snapshots.oldest(connection, OLD_SNAPSHOT)
+    if found is None:
+        return None
+    return (
+        f"The database is slowed by {found[0]}, which holds a snapshot from {found[1]:,} transactions ago, so dead "
+        "rows cannot be cleared. End it."
+    )
+
+
 def long_step(engine: Engine, run: RunRow, now: datetime) -> str | None:
     limit = engine.settings.long_step
     if run.claimed_at is None or (now - run.claimed_at).total_seconds() < limit:
@@ -77,8 +92,9 @@ def explain_on_reading(engine: Engine, runs: Sequence[RunRow]) -> None:
             run.reason = f"Its worker {run.worker} is gone. {why}"
     for run in filter(position.is_rerunning, runs):  # the sweeper leaves their rows alone
         run.reason = run.reason or long_step(engine, run, now)
+    slowed = old_snapshot(engine) if overdue and live else None
     for run in overdue:
         if engine.environment.is_eager() and not live:
             run.reason = f"No worker is running. {EAGER_ADVICE}"
         else:
-            run.reason = unserved(engine, run.queue, live) or run.reason
+            run.reason = unserved(engine, run.queue, live) or run.reason or slowed

@@ -42,7 +42,7 @@ class Transfer(Booked):
         self.book(ctx)
 
 
-class ExpressTransfer(Transfer, express=True):
+class BrokeredTransfer(Transfer, express=False):
     pass
 
 
@@ -60,7 +60,7 @@ class Payroll(Booked):
     @step
     def split(self, ctx):
         self.book(ctx)
-        return ctx.spawn([Transfer(number=self.number), ExpressTransfer(number=self.number + 1)])
+        return ctx.spawn([Transfer(number=self.number), BrokeredTransfer(number=self.number + 1)])
 
     @step
     def report(self, ctx):
@@ -69,14 +69,14 @@ class Payroll(Booked):
 
 STEPS = {
     Transfer: ["debit", "clear", "credit"],
-    ExpressTransfer: ["debit", "clear", "credit"],
+    BrokeredTransfer: ["debit", "clear", "credit"],
     Approval: ["ask", "grant"],
     Payroll: ["split", "report"],
 }
 
 
 def flow_for(number):
-    kind = {0: Payroll, 1: Approval, 2: Approval}.get(number % 20) or (Transfer, ExpressTransfer)[number % 2]
+    kind = {0: Payroll, 1: Approval, 2: Approval}.get(number % 20) or (Transfer, BrokeredTransfer)[number % 2]
     return kind(number=number)
 
 

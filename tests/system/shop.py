@@ -79,6 +79,21 @@ class Hold(Flow):
         time.sleep(self.seconds)
 
 
+class Laps(Flow):
+    """Quick steps, most of which are handed off. With `fails`, the last one raises."""
+
+    left: int
+    fails: bool = False
+
+    @step(retry=Retry(max_retries=0, then="fail"))
+    def lap(self, ctx):
+        self.left -= 1
+        if self.left:
+            return ctx.repeat()
+        if self.fails:
+            raise ValueError("out of breath")
+
+
 class Stubborn(Flow):
     @step
     def hold(self, ctx):

@@ -47,6 +47,13 @@ def test_flower_shows_each_step_by_name_and_run_id_and_no_probe(make_site, redis
         assert all("shop.py" in task["traceback"] and task["root_id"] == declined for task in failed)
         assert {task["uuid"] for task in failed} == {entry.task_id for entry in site.flows.history(declined)}
         assert {task["name"].partition(".")[0] for task in tasks()} == {"Order", "Declined", "Hold"}
+
+        laps = site.start(shop.Laps(left=30, fails=True))
+        rows = [("Laps.lap", "FAILURE")] + [("Laps.lap", "SUCCESS")] * 29
+        rig.eventually(lambda: shown(laps), until=lambda seen: seen == rows, interval=0.2)
+        ids = {task["uuid"] for task in tasks(search=f"kwargs:run_id={laps}")}
+        assert ids == {entry.task_id for entry in site.flows.history(laps)}
+        assert sum(f"[{each}] received" in worker.logs() for each in ids) < 30
         assert "Task orchestrator.probe" not in worker.logs()
 
         with sync_playwright() as playwright:
@@ -54,6 +61,7 @@ def test_flower_shows_each_step_by_name_and_run_id_and_no_probe(make_site, redis
                 viewport={"width": 1700, "height": 700}
             )
             page.goto(f"{home}/tasks")
+            page.get_by_role("searchbox").first.fill(f"kwargs:run_id={order}")
             for entry in site.flows.history(order):
                 row = page.get_by_role("row").filter(has=page.locator(f"a[href$='{entry.task_id}']"))
                 expect(row).to_contain_text(f"Order.{entry.step}", timeout=60_000)

@@ -32,6 +32,7 @@ def overview_page(call: Call) -> Response:
         schedules=schedules,
         overdue_schedules=[each for each in schedules if each["next_at"] and each["next_at"] < late],
         workers=stalls.live_workers(engine),
+        old_snapshot=stalls.old_snapshot(engine),
     )
 
 

@@ -113,11 +113,6 @@ def claim(database: Database, run_id: str, fence: int, claimant: Claimant) -> tu
     return run, row[-1] is not None
 
 
-def _next_id(after: str) -> sa.Select[Any]:
-    # Skipping locked rows is what lets a checkpoint take a second run: it never waits for one.
-    return backlog.first_after(after, _NOW, runs.c.id).with_for_update(skip_locked=True).correlate(None)
-
-
 def _for_turn(*where: Any) -> sa.Update:
     timeout = sa.func.coalesce(runs.c.timeout, sa.literal_column("0")) == sa.bindparam("like_timeout")
     # Not the bare column: a plan that was made while the table was small would go by its index for ever after.
@@ -126,24 +121,28 @@ def _for_turn(*where: Any) -> sa.Update:
     return _claiming(_NOW, sa.bindparam("by_attempt_task"), *where, flow, queue, timeout)
 
 
-_NEXT_IDS = (_next_id("after"), _next_id("start"))
+_FIRST_IDS = [backlog.first_after(after, _NOW, runs.c.id).correlate(None) for after in ("after", "start")]
+_NEXT_IDS = [query.limit(8) for query in _FIRST_IDS]
+# Skipping locked rows is what lets a checkpoint take a second run: it never waits for one.
+_LOCK = sa.select(runs.c.backlog).where(_THIS_RUN).with_for_update(skip_locked=True)
 _TAKE_TURN = _for_turn(_THIS_RUN)
 
 
 def turn_statement(condition: Any) -> sa.Update:
     """`take_turn` as one statement for PostgreSQL, which does nothing unless the condition holds."""
-    next_id = sa.func.coalesce(*(query.scalar_subquery() for query in _NEXT_IDS))
+    next_id = sa.func.coalesce(*(query.with_for_update(skip_locked=True).scalar_subquery() for query in _FIRST_IDS))
     return _for_turn(condition, runs.c.id == next_id).returning(*WITH_STATE)
 
 
 def take_turn(connection: sa.Connection, turn: Turn) -> None:
     values = turn.values()
+    to_claim = {name: value for name, value in values.items() if name not in ("after", "start", "end")}
     for query in _NEXT_IDS:
-        if run_id := connection.execute(query, values).scalar():
-            used = {name: value for name, value in values.items() if name not in ("after", "start", "end")}
-            if connection.execute(_TAKE_TURN, {**used, "run": run_id}).rowcount:
-                turn.claimed = read_run(connection.execute(_READ, {"run": run_id}).one()[:-1])
-            return
+        for run_id in connection.execute(query, values).scalars().all():
+            if connection.execute(_LOCK, {"run": run_id}).scalar():
+                if connection.execute(_TAKE_TURN, {**to_claim, "run": run_id}).rowcount:
+                    turn.claimed = read_run(connection.execute(_READ, {"run": run_id}).one()[:-1])
+                return
 
 
 def find_turn(database: Database, turn: Turn) -> RunRow | None:

@@ -1,0 +1,23 @@
+"""Finds what keeps PostgreSQL from clearing away dead rows, which makes every scan of a busy index slower."""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+
+_OLDEST = sa.text("""
+    SELECT holder, behind FROM (
+        SELECT format('the session with pid %s (user %s, application %L)', pid, usename, application_name) AS holder,
+               greatest(age(backend_xmin), age(backend_xid)) AS behind
+        FROM pg_stat_activity WHERE datname = current_database() OR datname IS NULL
+        UNION ALL SELECT format('the replication slot %L', slot_name), age(xmin) FROM pg_replication_slots
+        UNION ALL SELECT format('the prepared transaction %L', gid), age(transaction) FROM pg_prepared_xacts
+    ) AS holders WHERE behind >= :least ORDER BY behind DESC LIMIT 1
+""")
+
+
+def oldest(connection: sa.Connection, least: int) -> tuple[str, int] | None:
+    """What holds the oldest snapshot, and how many transactions old that is, if at least `least`."""
+    if connection.dialect.name != "postgresql":
+        return None
+    row = connection.execute(_OLDEST, {"least": least}).first()
+    return (row.holder, row.behind) if row else None
