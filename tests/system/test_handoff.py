@@ -23,10 +23,10 @@ def test_every_attempt_is_a_message_where_hand_off_is_off(make_site, redis_serve
     assert messages_taken(worker) >= 3
 
 
-def test_a_backlog_stays_in_sql_and_another_tenant_passes_it(site):
+def test_a_backlog_stays_in_sql_and_another_tenant_passes_it(site, redis_server):
     backlog = site.flows.start_many([shop.Hold(seconds=0.01)] * 400)
     other = site.start(shop.Hold(), fair_key="other")
-    assert site.broker.client.llen("celery") == 16
+    assert redis_server.client.llen("celery") == 16
     worker = site.start_worker()
     site.wait_for(backlog[-1].id)
     assert [note.run_id for note in site.notes()].index(other) < 40
