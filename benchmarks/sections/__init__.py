@@ -1,11 +1,13 @@
 """Each section is a function from a lab to a result. Its docstring is its method, and is printed with its figures."""
 
-from benchmarks.sections import backlogs, comparison, endurance, pipelines, profile, signals, stored
+from benchmarks.sections import backlogs, canvas, comparison, endurance, pipelines, profile, signals, stored
 
 SECTIONS = {
     "throughput": comparison.throughput,
     "io": comparison.io,
     "fan-out": backlogs.fan_out,
+    "canvas": canvas.canvas,
+    "canvas-size": canvas.canvas_size,
     "fairness": backlogs.fairness,
     "profile": profile.profile,
     "trips": comparison.trips,

@@ -97,7 +97,8 @@ def _unfinished(moves: Moves, members: Sequence[_Member]) -> StepResult:
     failure = first.state.failure or Failure(
         id=first.run.id, error=backend.encode_error(backend.ChordError(first.run.reason)), traceback=None
     )
-    cause = backend.decode_error(moves.app, failure["error"])
+    original = failure.get("cause", failure["error"])
+    cause = backend.decode_error(moves.app, original)
     if not has_body:
         return moves.fail(failure, cause, _reason(first, "failed"))
     error = backend.ChordError(f"Dependency {failure['id']} raised {cause!r}")
@@ -107,7 +108,9 @@ def _unfinished(moves: Moves, members: Sequence[_Member]) -> StepResult:
         args, kwargs = nodes.arguments_of(body)
         request = {"id": body["id"], "task": body["task"], "args": args, "kwargs": kwargs, "delivery_info": {}}
         moves.call_errbacks(body, request, given, None)
-    failure = Failure(id=failure["id"], error=backend.encode_error(error), traceback=failure["traceback"])
+    failure = Failure(
+        id=failure["id"], error=backend.encode_error(error), traceback=failure["traceback"], cause=original
+    )
     return moves.fail(failure, cause, _NO_BODY + _reason(first, "failed"))
 
 

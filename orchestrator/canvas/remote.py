@@ -58,9 +58,7 @@ def send(moves: Moves) -> StepResult:
             connection = stack.enter_context(remote.connected(app))
             app.backend.forget(call.node["id"])  # the outcome of an earlier sending
         except Exception as error:
-            reason = (
-                f"{call.name} is not sent yet: the broker or the result backend is away ({type(error).__name__})."
-            )
+            reason = f"{call.name} is not sent yet: the broker or the result backend is away ({type(error).__name__})."
             return StepResult("stay", _AFTER_OUTAGE, reason=reason)
         remote.send(app, connection, call.node, call.request)
     moves.state.sent = call.node["id"]

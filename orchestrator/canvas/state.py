@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 from uuid import uuid4
 
 from orchestrator.errors import StateError
@@ -34,6 +34,7 @@ class Failure(TypedDict):
     id: str  # of the task
     error: str  # as `backend.encode_error` gives it
     traceback: str | None
+    cause: NotRequired[str]  # of a `ChordError`: the error of the task
 
 
 @dataclass

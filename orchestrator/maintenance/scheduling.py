@@ -55,9 +55,7 @@ def add_schedule(engine: Engine, flow: Any, name: str | None, times: Timetable, 
     if inspect.iscoroutinefunction(flow) or not (is_class or accepts(flow, 0) or accepts(flow, 1)):
         raise DefinitionError("A schedule's function must be a plain one that takes nothing, or the due time.")
     if name is None and not is_class:
-        raise DefinitionError(
-            "A schedule of a function needs a name=, by which workers know what has been run."
-        )
+        raise DefinitionError("A schedule of a function needs a name=, by which workers know what has been run.")
     own_name = engine.registry.of_class(flow).name if is_class else None
     name = validation.name(own_name if name is None else name, "A schedule's name", DefinitionError)
     if name in engine.schedules:

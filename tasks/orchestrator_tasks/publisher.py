@@ -20,7 +20,7 @@ from celery import Celery
 from celery.app.routes import Router
 from kombu.common import Broadcast
 
-from orchestrator_tasks import headers, liveness
+from orchestrator_tasks import carriers, headers, liveness
 from orchestrator_tasks.messages import PROBE_TASK, STEP_TASK, Probe, StepMessage
 
 log = logging.getLogger("orchestrator.publisher")
@@ -280,7 +280,8 @@ class _SentEvents(NamedTuple):
     label: str
 
     def publish(self, kind: str, fields: dict[str, Any], producer: Any, **options: Any) -> None:
-        self.line.events.publish(kind, {**fields, "name": self.label}, self.line.producer, **options)
+        if self.label != carriers.LABEL:
+            self.line.events.publish(kind, {**fields, "name": self.label}, self.line.producer, **options)
 
 
 def _work(jobs: queue.Queue[Callable[[], None]]) -> None:

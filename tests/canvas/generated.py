@@ -75,6 +75,22 @@ def _ends_in_group(shape):
     return _ends_in_group(shape["body"] if shape["kind"] == "chord" else shape["steps"][-1])
 
 
+def has_long_body(shape):
+    """Whether a header may be followed by more than one task. Celery then loses the body's errbacks if it fails."""
+    parts = [*shape.get("steps", ()), *shape.get("members", ())]
+    parts += [shape[name] for name in ("body", "link", "replacement") if name in shape]
+    if "body" in shape and shape["body"]["kind"] != "task":
+        return True
+    if any(_has_header(step) for step in shape.get("steps", ())[:-1]):
+        return True
+    return any(map(has_long_body, parts))
+
+
+def _has_header(shape):
+    inner = [*shape.get("steps", ()), *filter(None, [shape.get("replacement")])]
+    return shape["kind"] in ("group", "chord") or any(map(_has_header, inner))
+
+
 def build(app, shape, case):
     kind = shape["kind"]
     if kind == "task":
@@ -88,7 +104,9 @@ def build(app, shape, case):
                 canvas |= step
     else:
         members = [build(app, member, case) for member in shape["members"]]
-        canvas = group(members, app=app) if kind == "group" else chord(members, build(app, shape["body"], case), app=app)
+        canvas = (
+            group(members, app=app) if kind == "group" else chord(members, build(app, shape["body"], case), app=app)
+        )
     with warnings.catch_warnings(action="ignore"):  # of a setting that is to change its default
         for name, label in shape["errbacks"]:
             canvas.link_error(app.tasks[name].s(case=case, label=label))
@@ -99,7 +117,11 @@ def _task(app, shape, case):
     does = shape.get("does")
     if does in ("map", "starmap"):
         items = [[case, shape["label"], number] for number in range(2)]
-        canvas = app.tasks["each"].map([[item] for item in items]) if does == "map" else app.tasks["each"].starmap([[[item]] for item in items])
+        canvas = (
+            app.tasks["each"].map([[item] for item in items])
+            if does == "map"
+            else app.tasks["each"].starmap([[[item]] for item in items])
+        )
     else:
         options = {"case": case, "label": shape["label"], "does": does, "replacement": shape.get("replacement")}
         canvas = app.tasks["work"].signature(kwargs=options, immutable=shape["immutable"])

@@ -1,11 +1,9 @@
 """A client and workers of `app.py`, with a Redis apart from the broker for the tasks' notes."""
 
-import json
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 
 from celery import signals
-from celery.result import GroupResult
 
 from tests import rig
 from tests.canvas import app as tasks

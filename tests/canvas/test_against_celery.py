@@ -1,6 +1,7 @@
 """Random canvases give the same results and make the same calls durably as on plain Celery, on one real worker."""
 
 import os
+from collections import Counter
 
 import pytest
 
@@ -25,14 +26,23 @@ def test_random_canvases_do_what_they_do_on_plain_celery():
         durable = [site.flows.durable(canvas).delay("in") for canvas in canvases("durable")]
         site.wait_for_runs()
 
-        differences, failed = [], 0
+        differences, failed, excused = [], 0, 0
         for seed, (theirs, ours) in enumerate(zip(plain, durable, strict=True)):
             expected, run = site.outcome(theirs), site.flows.get(ours.run_id)
-            found = (site.outcome(ours.as_tuple()), run.result if run.status == "finished" else run.status, ours.ready())
+            found = (
+                site.outcome(ours.as_tuple()),
+                run.result if run.status == "finished" else run.status,
+                ours.ready(),
+            )
             their_calls, our_calls = site.calls(f"plain{seed}"), site.calls(f"durable{seed}")
+            if generated.has_long_body(shapes[seed]):
+                lost = [call for call in our_calls if call.startswith('["e') and call not in their_calls]
+                our_calls = Counter({call: times for call, times in our_calls.items() if call not in lost})
+                excused += bool(lost)
             if found != (expected, expected, True) or their_calls != our_calls:
                 only = f"only Celery: {list((their_calls - our_calls).elements())}, only ours: {list((our_calls - their_calls).elements())}"
                 differences.append(f"{generated.sketch(shapes[seed])}\n  seed {seed}: {expected} and {found}; {only}")
             failed += expected == FAILED
         assert not differences, f"{len(differences)} differ:\n" + "\n".join(sorted(differences, key=len)[:25])
-        assert CANVASES / 10 < failed < CANVASES * 0.9
+        assert CANVASES / 10 < failed < CANVASES * 0.9 and excused < CANVASES / 10
+        print(f"\nOf {CANVASES} canvases, {failed} failed on both sides, and Celery lost an errback in {excused}")

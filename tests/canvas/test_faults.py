@@ -1,6 +1,7 @@
 """Random canvases through killed workers and a flushed Redis, which is both the broker and the result backend."""
 
 import itertools
+import json
 import os
 import time
 from collections import Counter
@@ -53,7 +54,9 @@ def test_every_canvas_gives_its_result_and_checkpoints_each_task_once():
             assert site.calls(f"durable{seed}").keys() == site.calls(f"calm{seed}").keys()
         entries = [entry for run in site.flows.runs(limit=None) for entry in site.flows.history(run.id)]
         outcomes = Counter(entry.outcome for entry in entries if entry.step == "work")
-        asked = sum(call.count('"t') > 0 and "[" in call[1:] for seed in range(CANVASES) for call in site.calls(f"calm{seed}").elements())
+        # A call of `work` is noted with its arguments and its retries, and one of `each` with a number alone.
+        calm_calls = [json.loads(call) for seed in range(CANVASES) for call in site.calls(f"calm{seed}").elements()]
+        asked = sum(len(call) == 3 for call in calm_calls)
         assert outcomes["goto"] + outcomes["finished"] + outcomes["reattempt"] == asked
         assert any(entry.outcome == "crashed" for entry in entries) or not FULL
 
@@ -68,4 +71,6 @@ def test_every_canvas_gives_its_result_and_checkpoints_each_task_once():
             site.server.flush = lambda: (look(), flush())
             _cause_faults(site, worker, "plain")
             look()
-            print(f"\nThrough {FAULTS} faults, of {CANVASES} canvases: durable {CANVASES}, plain Celery {len(finished)}")
+            print(
+                f"\nThrough {FAULTS} faults, of {CANVASES} canvases: durable {CANVASES}, plain Celery {len(finished)}"
+            )

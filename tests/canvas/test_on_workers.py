@@ -59,7 +59,11 @@ def test_a_revoked_task_does_not_run_even_if_it_would_be_handed_off(site):
     with pytest.raises(TaskRevokedError):
         result.get(30)
     run = site.flows.get(result.run_id)
-    assert (run.status, run.reason, result.parent.parent.result) == ("cancelled", "add was revoked, so nothing follows it.", 1)
+    assert (run.status, run.reason, result.parent.parent.result) == (
+        "cancelled",
+        "add was revoked, so nothing follows it.",
+        1,
+    )
 
 
 def test_monitors_see_each_task_under_its_own_name_and_id(site):
@@ -90,7 +94,9 @@ def test_another_services_task_is_sent_once_and_its_loss_pauses_the_run(site):
     flows, add = site.flows, site.celery.tasks["add"]
     theirs = site.celery.signature("theirs", queue="other")
     run_id = flows.durable(add.s(4) | theirs | add.si(7)).delay().run_id
-    rig.eventually(lambda: flows.get(run_id).reason or "", until=lambda reason: "Waiting for the result of theirs" in reason)
+    rig.eventually(
+        lambda: flows.get(run_id).reason or "", until=lambda reason: "Waiting for the result of theirs" in reason
+    )
     site.server.flush()
     rig.eventually(lambda: flows.get(run_id).status == "paused")
     assert "The broker has lost its messages" in flows.get(run_id).reason

@@ -4,6 +4,7 @@ import copy
 import uuid
 from datetime import timedelta
 from decimal import Decimal
+from typing import Annotated
 
 import pytest
 from celery import Celery, Task, chain, chord, group
@@ -105,7 +106,10 @@ def test_a_chain_is_one_run_and_a_chord_adds_one_for_each_member(flows, each, sa
 
 def test_a_durable_signature_is_still_a_signature(flows, h, say, hear, calls):
     durable = flows.durable(say.s("a") | say.s("c"))
-    longer, failing = (durable.clone(("in",)) | say.s("d")).set(task_id="last")(), (durable | say.s("b")).on_error(hear.s())
+    longer, failing = (
+        (durable.clone(("in",)) | say.s("d")).set(task_id="last")(),
+        (durable | say.s("b")).on_error(hear.s()),
+    )
     frozen = failing.freeze()
     failing.delay()
     body = flows.durable(chord([say.s("x")]))(say.s("y"))
@@ -147,14 +151,16 @@ def test_the_request_is_that_of_a_worker(flows, h, task):
         seen.append(copy.copy(self.request))
 
     first = look.s().set(task_id="one", headers={"tenant": "acme"})
-    canvas = first | group(look.s(), look.s()) | look.s()
+    canvas = first | group(look.s(), look.s()) | look.s().stamp(batch="june")
     canvas.stamp(batch="june")
     result = flows.durable(canvas).delay()
     h.drain()
 
     one, left, right, body = seen
     assert (one.id, one.tenant, one.is_eager, len(one.chain), left.get("tenant")) == ("one", "acme", False, 2, None)
-    assert [(each.group, each.group_index, each.parent_id) for each in (left, right)] == [(result.parent.id, n, "one") for n in (0, 1)]
+    assert [(each.group, each.group_index, each.parent_id) for each in (left, right)] == [
+        (result.parent.id, n, "one") for n in (0, 1)
+    ]
     assert (body.id, body.chain, bool(left.chord), body.chord) == (result.id, None, True, None)
     assert {(each.root_id, each.stamps["batch"]) for each in seen} == {("one", "june")}
     assert flows.history(result.run_id)[0].task_id == "one"
@@ -203,7 +209,9 @@ def test_a_failure_ends_the_chain_and_a_restart_goes_on_from_it(flows, h, say, h
     assert calls == ["a", "b", (result.parent.id, KeyError, True), "b", "c"]
 
 
-def test_a_chord_hears_once_of_a_failure_at_any_depth_and_a_restart_repeats_no_success(flows, h, say, hear, calls, broken):
+def test_a_chord_hears_once_of_a_failure_at_any_depth_and_a_restart_repeats_no_success(
+    flows, h, say, hear, calls, broken
+):
     inner = chord([say.s("b"), say.s("x")], say.s("y"))
     result = flows.durable(chord([say.s("a") | say.s("d"), inner], say.s("c").on_error(hear.s()))).delay()
     h.drain()
@@ -434,7 +442,7 @@ def test_redacted_values_stay_masked_across_pages(flows, h, task):
 
     @flows.register
     class Parent(Flow):
-        token: Redacted[str]
+        token: Annotated[str, Redacted]
 
         @step
         def fan(self, ctx):

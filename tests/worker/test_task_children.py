@@ -267,10 +267,7 @@ def test_a_value_that_is_not_json_pauses_the_child_and_says_so(flows, h, spawn, 
 @pytest.mark.parametrize(
     ("make", "complaint"),
     [
-        (lambda add: chain(add.s(1, 2), add.s(3)), "a chain is not one task"),
-        (lambda add: group(add.s(1, 2)), "a group is not one task"),
-        (lambda add: add.s(1, 2).set(link=add.s(1)), "`link` is not supported"),
-        (lambda add: add.s(1, 2).set(expires=5), "`expires` is not supported"),
+        (lambda add: chain(add.s(1), add.s(3)), "missing 1 required"),
         (lambda add: add.s(object(), 2), "not JSON serializable"),
         (lambda add: add.s(1), "missing 1 required"),
     ],
@@ -310,7 +307,7 @@ def test_a_retry_happens_whatever_the_task_does_after_asking_for_it(flows, h, sp
     assert h.speedrun(spawn(flaky.s())).result == ["second"]
 
 
-def test_replace_is_refused_before_the_replacement_runs_and_still_works_outside_flows(flows, h, spawn, task):
+def test_replace_runs_the_replacement_and_still_works_outside_flows(flows, h, spawn, task):
     calls = []
     charge = task(name="charge")(lambda: calls.append("charge"))
 
@@ -322,10 +319,9 @@ def test_replace_is_refused_before_the_replacement_runs_and_still_works_outside_
     run = spawn(delegate.s())
     h.advance(3600)
 
-    assert "delegate calls self.replace" in flows.runs(parent=run, status="paused")[0].reason
-    assert calls == ["delegate"]
+    assert (flows.result(run), calls) == ([None], ["delegate", "charge"])
     delegate.apply()
-    assert calls == ["delegate", "delegate", "charge"]
+    assert calls == ["delegate", "charge"] * 2
 
 
 CHANGED_BY_JSON = [
