@@ -33,12 +33,16 @@ def _side(lab, side, backend):
             with start_worker(canvases, broker, url, 2, "backend" if backend else "none") as worker:
                 contender = OnCelery(worker, broker, flows, send_chain)
                 yield contender, partial(_chord_rate, contender, send_chord)
+        if backend:  # or each result that is collected later would wait for a Redis that has stopped
+            flows.app.backend.result_consumer.cancel_for = lambda task_id: None
 
 
 def _chord_rate(contender, send, size):
     began = time.monotonic()
-    send(size)
-    return size / (contender.stamps.last_of() - began)
+    sent = send(size)  # kept, as a caller would, so that unsubscribing is not timed
+    rate = size / (contender.stamps.last_of() - began)
+    del sent
+    return rate
 
 
 def canvas(lab):

@@ -1,4 +1,4 @@
-"""A canvas's run as people see it: the nodes that it has run, the one that is due and the next few, with their states."""
+"""A canvas's run for people: the nodes that it has run, the one that is due and the next few, with their states."""
 
 from __future__ import annotations
 

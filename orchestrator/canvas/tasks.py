@@ -17,7 +17,7 @@ from orchestrator.runtime.faults import error_info
 from orchestrator_tasks import serializing, signatures
 from orchestrator_tasks.canvas import backend, nodes, reading, requests
 from orchestrator_tasks.canvas.backend import states
-from orchestrator_tasks.canvas.handles import result_of
+from orchestrator_tasks.canvas.handles import Sent
 from orchestrator_tasks.canvas.nodes import Node
 from orchestrator_tasks.carriers import surroundings
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded
@@ -170,7 +170,7 @@ class TaskCall:
             following = [] if stops else self.state.nodes[:1]
             named = [[each] for each in following if all("id" in part for part in (each, *nodes.tasks_in([each])))]
             sent = (*(link[:1] for link in links), *map(nodes.with_ids, named))
-            self.request.setdefault("_children", []).extend(result_of(self.app, chain) for chain in sent)
+            self.request.setdefault("_children", []).extend(map(Sent, sent))
             moves.store(node, states.SUCCESS, value, self.request)
         if self.events.are_heard:
             self._tell("succeeded", **self.events.success(value))

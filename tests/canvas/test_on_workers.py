@@ -104,7 +104,7 @@ def test_another_services_task_is_sent_once_and_its_loss_pauses_the_run(site):
     site.start_worker(env={"OTHER_SERVICE": "1"}, queues=["other"], pool="solo")
     flows.resume(run_id)
     good, bad = (flows.durable(theirs | add.s(1)).delay(number) for number in (4, 0))
-    assert (flows.result(run_id, 60), good.get(60)) == (7, 26)
+    assert (flows.result(run_id, 60), good.get(60)) == ("7", 26)
     rig.eventually(bad.failed)
     assert flows.get(bad.run_id).error_type == "ZeroDivisionError"
     assert site.server.client.keys("orchestrator.sent.*") == []

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from celery import Celery
 from celery.canvas import Signature
 from kombu.exceptions import OperationalError
+from vine import barrier
 
 from orchestrator_tasks.canvas import nodes, reading
 from orchestrator_tasks.canvas.backend import has_backend, is_stored
@@ -101,11 +103,41 @@ def result_of(app: Celery, chain: Sequence[Node]) -> Any:
     for node in chain:
         if nodes.is_group(node):
             members = [result_of(app, member) for member in nodes.members_of(node)]
-            result = app.GroupResult(node["id"], members, parent=result)
+            result = _group_result(app, node["id"], members, result)
         else:
             result = app.AsyncResult(node["id"], parent=result)
             result.ignored = len(chain) == 1 and has_backend(app) and not is_stored(app, node)
     return result
+
+
+def _group_result(app: Celery, group_id: str, members: list[Any], parent: Any) -> Any:
+    """Celery's own would subscribe to each member at once, so that a start would need the result backend."""
+    all_ready = barrier()
+    result = app.GroupResult(group_id, members, parent=parent, ready_barrier=all_ready)
+    result.then = partial(_then, result.on_ready, all_ready, members)
+    return result
+
+
+def _then(on_ready: Any, all_ready: Any, members: list[Any], callback: Any, on_error: Any = None, **_: Any) -> Any:
+    promised = on_ready.then(callback, on_error)
+    if not all_ready.finalized:
+        for member in members:
+            all_ready.add(member)
+        all_ready.finalize()
+    return promised
+
+
+class Sent(NamedTuple):
+    """A chain as the backend lists it among the `children` of the task before it."""
+
+    chain: Sequence[Node]
+
+    def as_tuple(self) -> Any:
+        saved = None
+        for node in self.chain:
+            members = [Sent(each).as_tuple() for each in nodes.members_of(node)] if nodes.is_group(node) else None
+            saved = ((node["id"], saved), members)
+        return saved
 
 
 def sender_ids(app: Celery) -> tuple[str | None, str | None]:
