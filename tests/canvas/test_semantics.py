@@ -117,6 +117,8 @@ def test_a_durable_signature_is_still_a_signature(flows, h, say, hear, calls):
 
     assert (longer.id, longer.get(), body.get()) == ("last", "d(c(a(in)))", "y(['x'])")
     assert (frozen.id, KeyError, True) in calls
+    with pytest.raises(TypeError, match="Make the whole canvas durable"):
+        chord([durable], say.s("y")).delay()
 
 
 def test_values_keep_their_types_between_tasks_and_are_plain_in_the_run(flows, h, task, calls):

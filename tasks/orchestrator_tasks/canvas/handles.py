@@ -20,7 +20,7 @@ Start = Callable[[Callable[[], Chain]], Any]  # starts what the function reads, 
 
 
 class Durable(Signature):  # type: ignore[misc]
-    """A canvas that is sent as a run. Within another canvas it is the canvas itself, and is sent as that one is."""
+    """A canvas that is sent as a run."""
 
     def __init__(self, canvas: Signature, app: Celery, start: Start) -> None:
         super().__init__(canvas, app=app)
@@ -40,6 +40,8 @@ class Durable(Signature):  # type: ignore[misc]
         self, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> Any:
         """Start one run. Returns what Celery would, with `run_id` added."""
+        if any(options.get(name) or self.options.get(name) for name in ("chain", "chord")):
+            raise TypeError("What follows a durable canvas in a plain one would never run. Make the whole canvas durable.")
         given = (*(args or ()), *self._args), {**self._kwargs, **(kwargs or {})}
         result = self._start(lambda: reading.read(self.app, self, *given, options))
         if options.get("add_to_parent", True) and (sender := self.app.current_worker_task):
