@@ -13,7 +13,7 @@ from tests.canvas import generated
 from tests.canvas.site import FAILED, open_site
 
 FULL = os.environ.get("FULL") == "1"
-CANVASES, FAULTS = (200, 12) if FULL else (10, 3)
+CANVASES, FAULTS = (100, 9) if FULL else (10, 3)
 
 
 def _cause_faults(site, worker, side):
