@@ -17,7 +17,7 @@ class Manual:
 
     def __init__(self, sender: MessageSender) -> None:
         self.sender = sender
-        self.windows = Windows(smallest=10**9)
+        self.windows = Windows(smallest=10**8)
         self.reaches_workers = True
         self.crashes_next_step = False
 

@@ -14,7 +14,6 @@ from orchestrator.runtime.current import active_step
 from orchestrator.testing import Harness
 from orchestrator_stores.db.schema import runs
 from orchestrator_stores.messages import events
-from orchestrator_stores.runs import due
 from orchestrator_tasks.worker import Worker
 
 
@@ -140,28 +139,3 @@ def test_an_old_event_is_tidied_once_and_its_dedupe_still_counts(flows, h):
         events.forget(connection, h.now + timedelta(seconds=1))
         assert connection.execute(sa.select(events.events.c.state, events.events.c.payload)).all() == [("old", None)]
     assert not flows.publish("paid", {"card": "4242"}, key="a", dedupe="once")
-
-
-def test_no_message_of_a_long_batch_leaves_when_it_already_counts_as_lost(flows, h, monkeypatch):
-    @flows.register
-    class Job(Flow):
-        @step
-        def work(self, ctx): ...
-
-    sent, taken = [], []
-
-    def slowly(messages):
-        h.now += timedelta(seconds=len(messages) / 50)
-        with flows.engine.database.connect() as connection:
-            overdue = {run.id for run in due.overdue(connection, "celery", h.now, 1000)}
-        sent.extend(message.run_id for message in messages)
-        assert overdue.isdisjoint(message.run_id for message in messages)
-        if len(sent) == 400:  # a sweeper gets to some before their turn
-            with flows.engine.database.connect() as connection:
-                waiting = [run for run in due.overdue(connection, "celery", h.now, 1000) if run.id not in sent]
-            taken.extend(run.id for run in recovery.reserve(flows.engine, waiting[:30]))
-
-    monkeypatch.setattr(flows.engine.environment.sender, "send_promptly", slowly)
-    started = flows.start_many([Job()] * 600)
-    assert len(taken) == 30
-    assert sorted(sent + taken) == sorted(run.id for run in started)

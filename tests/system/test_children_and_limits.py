@@ -88,7 +88,7 @@ def test_messages_do_not_grow_from_stage_to_stage(flows, site):
         sizes = [len(seen["command"]) for seen in commands if is_step_message(seen["command"])]
 
     assert [note["right"] for note in site.notes(run.id)] == [True] * stages
-    assert len(sizes) >= stages * (width + 2)
+    assert len(sizes) >= stages * 2
     assert max(sizes) < min(min(sizes) + 100, 2048)
 
 

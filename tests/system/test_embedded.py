@@ -49,7 +49,7 @@ def test_a_worker_can_be_entered_again_and_leaves_no_sweeper_behind(flows):
         early = flows.start(Greet())
         with flows.worker():
             assert [flows.result(run.id, timeout=60) for run in (early, flows.start(Greet()))] == ["hello"] * 2
-            with pytest.raises(ConfigurationError, match="already has a worker"), flows.worker():
+            with pytest.raises(ConfigurationError, match="already has a harness or a worker"), flows.worker():
                 pass
 
     left = {thread.name for thread in set(threading.enumerate()) - threads}

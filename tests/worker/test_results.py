@@ -201,7 +201,7 @@ def test_progress_context_and_output_are_readable(flows, h, calls):
     assert flows.history(run.id)[0].output == {"rows": 3}
 
 
-def test_express_runs_due_steps_in_one_message_and_checkpoints_each(flows, h, calls, outcomes):
+def test_an_express_step_is_checkpointed_before_the_next_begins(flows, h, calls, outcomes):
     @flows.register
     class Quick(Flow, express=True):
         @step
@@ -218,9 +218,7 @@ def test_express_runs_due_steps_in_one_message_and_checkpoints_each(flows, h, ca
         def timed(self, ctx): ...
 
     run = flows.start(Quick())
-    h.drain()
+    assert h.drain() >= 3
     assert calls == ["two"]
     assert outcomes(run) == ["one done", "two done", "elsewhere done", "timed done"]
-    one, two, elsewhere, timed = (entry.task_id for entry in flows.history(run.id))
-    assert len({two, elsewhere, timed}) == 3
-    assert one == two
+    assert len({entry.task_id for entry in flows.history(run.id)}) == 4
