@@ -40,7 +40,7 @@ def test_random_canvases_do_what_they_do_on_plain_celery():
                 our_calls = Counter({call: times for call, times in our_calls.items() if call not in lost})
                 excused += bool(lost)
             if found != (expected, expected, True) or their_calls != our_calls:
-                only = f"only Celery: {list((their_calls - our_calls).elements())}, only ours: {list((our_calls - their_calls).elements())}"
+                only = f"only Celery: {list(their_calls - our_calls)}, only ours: {list(our_calls - their_calls)}"
                 differences.append(f"{generated.sketch(shapes[seed])}\n  seed {seed}: {expected} and {found}; {only}")
             failed += expected == FAILED
         assert not differences, f"{len(differences)} differ:\n" + "\n".join(sorted(differences, key=len)[:25])

@@ -41,7 +41,9 @@ class Durable(Signature):  # type: ignore[misc]
     ) -> Any:
         """Start one run. Returns what Celery would, with `run_id` added."""
         if any(options.get(name) or self.options.get(name) for name in ("chain", "chord")):
-            raise TypeError("What follows a durable canvas in a plain one would never run. Make the whole canvas durable.")
+            raise TypeError(
+                "What follows a durable canvas in a plain one would not run. Make the whole canvas durable."
+            )
         given = (*(args or ()), *self._args), {**self._kwargs, **(kwargs or {})}
         result = self._start(lambda: reading.read(self.app, self, *given, options))
         if options.get("add_to_parent", True) and (sender := self.app.current_worker_task):
@@ -135,7 +137,7 @@ class Sent(NamedTuple):
     chain: Sequence[Node]
 
     def as_tuple(self) -> Any:
-        saved = None
+        saved: Any = None
         for node in self.chain:
             members = [Sent(each).as_tuple() for each in nodes.members_of(node)] if nodes.is_group(node) else None
             saved = ((node["id"], saved), members)
