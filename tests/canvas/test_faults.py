@@ -13,7 +13,8 @@ from tests.canvas import generated
 from tests.canvas.site import FAILED, open_site
 
 FULL = os.environ.get("FULL") == "1"
-CANVASES, FAULTS = (100, 9) if FULL else (10, 3)
+CANVASES = int(os.environ.get("CANVASES", 100 if FULL else 10))
+FAULTS = max(CANVASES // 10, 3)
 
 
 def _cause_faults(site, worker, side):
