@@ -54,6 +54,8 @@ def open_site(**env):
     with ExitStack() as stack:
         broker, notes = (stack.enter_context(rig.RedisServer()) for _ in range(2))
         site = Site(broker, notes, stack.enter_context(rig.postgres_database()), env)
+        # Each result that is collected later would wait for a Redis that has stopped, to unsubscribe.
+        stack.callback(setattr, site.celery.backend.result_consumer, "cancel_for", lambda task_id: None)
         stack.callback(site.flows.engine.database.close)
         stack.callback(site.flows.engine.environment.sender.close)
         yield stack.enter_context(site)

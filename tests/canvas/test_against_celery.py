@@ -36,8 +36,8 @@ def test_random_canvases_do_what_they_do_on_plain_celery():
             )
             their_calls, our_calls = site.calls(f"plain{seed}"), site.calls(f"durable{seed}")
             if generated.has_long_body(shapes[seed]):
-                lost = [call for call in our_calls if call.startswith('["e') and call not in their_calls]
-                our_calls = Counter({call: times for call, times in our_calls.items() if call not in lost})
+                lost = Counter(call for call in (our_calls - their_calls).elements() if call.startswith('["e'))
+                our_calls -= lost
                 excused += bool(lost)
             if found != (expected, expected, True) or their_calls != our_calls:
                 only = f"only Celery: {list(their_calls - our_calls)}, only ours: {list(our_calls - their_calls)}"
