@@ -90,21 +90,30 @@ def attempts(engine: Engine) -> list[tuple[RunRow, Lost | None]]:
         running = due.running(connection)
     expiry = now - timedelta(seconds=engine.settings.lease)
     # One that is also late, since machines that were cloned while running can share their names.
-    late = now - timedelta(seconds=engine.settings.heartbeat + 1)
-    dead = [worker for worker in known if expiry < worker.seen_at < late and processes.has_died(worker.report)]
+    beat = timedelta(seconds=engine.settings.heartbeat + 1)
+    dead = [worker for worker in known if expiry < worker.seen_at < now - beat and processes.has_died(worker.report)]
     holders = {task: worker for worker in known if worker.seen_at > expiry for task in worker.report.tasks}
     return [
-        (run, _died(run, known, dead, expiry) or _verdict(run, known, holders.get(run.task_id or ""), expiry))
+        (run, _died(run, known, dead, expiry, beat) or _verdict(run, known, holders.get(run.task_id or ""), expiry))
         for run in running
     ]
 
 
-def _died(run: RunRow, known: Sequence[WorkerRow], dead: Sequence[WorkerRow], expiry: datetime) -> Lost | None:
-    """The attempt is lost if every worker of its name that may have claimed it is known to be dead."""
-    claimed = (run.claimed_at or expiry).timestamp()
+def _died(
+    run: RunRow, known: Sequence[WorkerRow], dead: Sequence[WorkerRow], expiry: datetime, beat: timedelta
+) -> Lost | None:
+    """The attempt is lost if every worker of its name that may have claimed it is known to be dead.
+
+    A claim from over a `beat` after their last renewal may be that of a successor whose first renewal has failed.
+    """
+    claimed = run.claimed_at or expiry
     named = [worker for worker in known if worker.name == run.worker and worker.seen_at > expiry]
-    possible = [worker for worker in named if worker.report.since <= claimed + 1]
-    if possible and all(worker in dead for worker in possible):
+    possible = [
+        worker
+        for worker in named
+        if worker.report.since <= claimed.timestamp() + 1 or run.task_id in worker.report.tasks
+    ]
+    if all(worker in dead for worker in possible) and any(claimed <= worker.seen_at + beat for worker in possible):
         return Lost("crashed", f"worker {run.worker} died", certain=True)
     return None
 

@@ -79,7 +79,8 @@ class Windows:
         return self._of(run).crowded
 
     def last_place(self, run: RunRow) -> str:
-        return self._of(run).last_place or backlog.window_of(run.queue, run.priority)
+        """A new process goes on from this run's key. If each began at the first key, the last would starve."""
+        return self._of(run).last_place or backlog.place_of(run)
 
     def note_turn(self, run: RunRow) -> None:
         self._of(run).last_place = backlog.place_of(run)
@@ -92,16 +93,15 @@ class Windows:
         with database.connect() as connection:
             due, later = backlog.count_messages(connection, run, now + CLOCK_SLACK, 3 * size + countdowns)
             room = size - due
+            wanted = min(room, backlog.BATCH)
             # Not for every free place, since a batch costs little more than one run.
             if from_backlog and room > size // 4:
-                # The stored place, since a process on 0.1.0 may have moved the run to another queue.
-                name = (run.backlog or backlog.place_of(run))[: backlog.KEY_LENGTH]
-                after = window.last_place if window.last_place.startswith(name) else name
-                found = backlog.next_runs(connection, name, after, now + CLOCK_SLACK, room)
+                name = backlog.window_of(run.queue, run.priority)
+                found = backlog.next_runs(connection, name, self.last_place(run), now + CLOCK_SLACK, wanted)
         if found:
             self.note_turn(found[-1])
         # While runs wait in the backlog, no new one may pass them.
-        waiting = from_backlog and (len(found) == room or room <= size // 4)
+        waiting = from_backlog and (len(found) == wanted or room <= size // 4)
         window.due_allowance = 0 if waiting else min(room - len(found), self._smallest)
         window.countdown_allowance = min(countdowns - later, self._smallest)
         window.crowded = due > 2 * size

@@ -27,6 +27,7 @@ from orchestrator_stores.runs import checkpoints, claims, due
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded
 
 _REFUSALS = 10
+_TRIES_KEPT = 10
 _INTERRUPTIONS = (DatabaseUnavailable, sa.exc.SQLAlchemyError, SoftTimeLimitExceeded)
 
 
@@ -45,13 +46,13 @@ class Checkpoint:
         self._engine, self._database, self._definition = engine, engine.database, definition
         self._report, self._output, self._transaction, self._handoff = report, output, transaction, handoff
         self._turn: claims.Turn | None = None
+        # These may have been committed, with only the answer lost.
+        self._doubtful: list[tuple[Transition, claims.Turn | None]] = []
         self.claimed: RunRow | None = None
         self._failures = self._refusals = 0
 
     def commit(self, run: RunRow) -> Transition | None:
         """The transition that was committed, or None if the attempt has been taken over."""
-        doubtful: Transition | None = None  # it may have been committed, with only the answer lost
-        doubtful_turn: claims.Turn | None = None
         while True:
             transition = self._decide(run)
             self._engine.observers.checkpointing(transition)
@@ -60,16 +61,27 @@ class Checkpoint:
                     self.claimed = self._turn.claimed if self._turn else None
                     return transition
             except _INTERRUPTIONS as error:
-                doubtful, doubtful_turn = transition, self._turn
+                self._doubtful.append((transition, self._turn))
+                del self._doubtful[1:-_TRIES_KEPT]  # the first is the likeliest to have stalled
                 self._after_failure(run, error)
             fresh = self._reread(run)
-            if fresh is None or fresh.fence != run.fence:
+            if fresh is None:
+                return None
+            if fresh.fence != run.fence:
                 # Only this task's own checkpoint leaves its id on the next fence.
-                landed = fresh and doubtful and (fresh.fence, fresh.task_id) == (doubtful.run.fence, run.task_id)
-                if landed and doubtful_turn:
-                    self.claimed = retry_during_outage(partial(claims.find_turn, self._database, doubtful_turn))
-                return doubtful if landed else None
+                return self._find_landed(fresh) if fresh.task_id == run.task_id else None
             run = fresh
+
+    def _find_landed(self, fresh: RunRow) -> Transition | None:
+        """Any of the tries may be the one, since a commit that has stalled can land after the next has failed."""
+        candidates = [
+            (transition, turn)
+            for transition, turn in self._doubtful
+            if (transition.run.fence, transition.run.attempt_task_id) == (fresh.fence, fresh.attempt_task_id)
+        ]
+        if turns := [turn for _, turn in candidates if turn]:
+            self.claimed = retry_during_outage(partial(claims.find_turn, self._database, turns))
+        return candidates[-1][0] if candidates else None
 
     def _decide(self, run: RunRow) -> Transition:
         now, rules, definition = self._database.estimate(), self._engine.rules, self._definition

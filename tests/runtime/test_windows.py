@@ -1,12 +1,18 @@
 """The backlog waits in SQL and takes turns, while the broker holds a window of it."""
 
+from datetime import timedelta
+
 import pytest
 
 from orchestrator import Flow, Limit, step
 from orchestrator.errors import DatabaseUnavailable
+from orchestrator.maintenance import processes, recovery
 from orchestrator.runtime.windows import Windows
 from orchestrator.worker import handoff
-from orchestrator_stores.runs import checkpoints
+from orchestrator_stores import workers
+from orchestrator_stores.db import schema
+from orchestrator_stores.runs import backlog, checkpoints, claims
+from orchestrator_stores.workers import Report, WorkerRow
 
 WINDOW = 4
 
@@ -175,3 +181,119 @@ def test_a_run_that_was_claimed_by_a_commit_whose_answer_was_lost_still_runs_onc
     h.drain()
     assert sorted(calls) == list("012345")
     assert {(run.status, run.attempt) for run in flows.runs()} == {("finished", 1)}
+
+
+def change(flows, run_id, **values):
+    with flows.engine.database.connect() as connection:
+        connection.execute(schema.runs.update().where(schema.runs.c.id == run_id).values(values))
+
+
+@pytest.mark.parametrize("Job", [False], indirect=True)
+def test_an_unreadable_run_holds_up_no_backlog(flows, h, Job, calls, caplog):
+    runs = flows.start_many([Job(name="job")] * 12)
+    for run in (runs[WINDOW], runs[WINDOW + 2]):
+        change(flows, run.id, phase="unheard of")
+    h.drain()
+    assert len(calls) == 10
+    assert f"Run {runs[WINDOW].id} cannot be read" in caplog.text
+
+
+@pytest.mark.parametrize("Job", [False], indirect=True)
+def test_a_run_that_the_last_release_moved_to_a_full_queue_holds_up_no_backlog(flows, h, Job):
+    moved = [flows.start(Job(name="moved"), queue="full") for _ in range(WINDOW + 1)][-1]
+    timer = flows.start(Job(name="timer"), delay=3600)
+    change(flows, moved.id, backlog=backlog.window_of(timer.queue, None) + "0")
+    change(flows, timer.id, due_at=h.now, send_at=h.now)
+    for _ in range(2):
+        recovery.send_timers(flows.engine)
+    assert [message.run_id for message in h.messages[WINDOW:]] == [timer.id]
+
+
+@pytest.mark.parametrize("Job", [False], indirect=True)
+def test_keys_take_turns_when_each_process_serves_one_message(flows, h, Job, calls):
+    keys = "abcdef"
+    for key in keys:
+        flows.start_many([Job(name=key)] * 12, fair_key=key)
+    for _ in range(30):
+        flows.engine.environment.windows = Windows(smallest=WINDOW)
+        h.tick()
+    assert set(calls) == set(keys)
+
+
+@pytest.mark.parametrize("Job", [False], indirect=True)
+def test_a_wide_window_is_filled_in_batches(flows, h, Job, monkeypatch):
+    monkeypatch.setattr(backlog, "BATCH", 3)
+    flows.start_many([Job(name="job")] * 12)
+    flows.engine.environment.windows = Windows(smallest=1000)
+    recovery.send_timers(flows.engine)
+    assert len(h.messages) == WINDOW + 3
+
+
+@pytest.mark.parametrize("Job", [True], indirect=True)
+def test_a_claim_is_never_older_than_the_message_that_makes_it(flows, h, Job):
+    """Or a lease that was written between the two would show the attempt as lost."""
+    flows.start_many([Job(name="job")] * 6)
+    database = flows.engine.database
+    claimant = claims.Claimant("worker", "task")
+    first, _ = claims.claim(database, h.messages[0].run_id, h.messages[0].fence, claimant)
+    lagging = first.claimed_at
+    first.claimed_at += timedelta(seconds=1)
+    turn = claims.Turn(claimant, first, None, backlog.window_of(first.queue, None), "attempt", lagging)
+    with database.transaction() as connection:
+        claims.take_turn(connection, turn)
+    assert turn.claimed.claimed_at == first.claimed_at
+
+
+@pytest.mark.parametrize("steps", [1, 2], ids=["another run", "the next step"])
+def test_what_a_stalled_commit_claims_is_performed_though_it_lands_after_a_second_try(
+    flows, h, calls, steps, monkeypatch
+):
+    @flows.register
+    class Laps(Flow, express=True):
+        left: int
+
+        @step
+        def lap(self, ctx):
+            calls.append(ctx.run_id)
+            self.left -= 1
+            return ctx.repeat() if self.left else None
+
+    commit, tries = checkpoints.commit, []
+
+    def stalled(database, transition, turn):
+        tries.append((transition, turn))
+        if len(tries) > 2:
+            return commit(database, transition, turn)
+        monkeypatch.setattr(handoff, "BUDGET", 0)
+        if len(tries) == 2:
+            commit(database, *tries[0])
+        raise DatabaseUnavailable("stalled")
+
+    flows.start_many([Laps(left=steps)] * 6)
+    monkeypatch.setattr(checkpoints, "commit", stalled)
+    h.tick()
+    assert (len(calls), flows.runs(status="running")) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("claimed_ago", "successor_tasks", "died"),
+    [(9, None, True), (9, [], True), (0, None, False), (9, ["task"], False)],
+    ids=["alone", "replaced", "claimed by a successor without a lease yet", "held by a successor whose lease was late"],
+)
+@pytest.mark.parametrize("Job", [False], indirect=True)
+def test_a_dead_worker_condemns_no_attempt_of_its_namesake(
+    flows, h, Job, claimed_ago, successor_tasks, died, monkeypatch
+):
+    def ago(seconds):
+        return h.now - timedelta(seconds=seconds)
+
+    monkeypatch.setattr(processes, "has_died", lambda report: report.pid == 1)
+    run = flows.start(Job(name="job"))
+    change(flows, run.id, status="running", worker="w", task_id="task", claimed_at=ago(claimed_ago))
+    with flows.engine.database.connect() as connection:
+        workers.renew(connection, WorkerRow("old", "w", ago(10), ago(10), Report(pid=1)))
+        if successor_tasks is not None:
+            report = Report(successor_tasks, since=h.now.timestamp(), pid=2)
+            workers.renew(connection, WorkerRow("new", "w", h.now, h.now, report))
+    [(_, lost)] = recovery.attempts(flows.engine)
+    assert bool(lost and lost.certain) == died

@@ -1,5 +1,7 @@
 """Hand-offs, the backlog, wake-ups and a quick recovery on real workers. Only orders and counts are judged."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -43,6 +45,26 @@ def test_a_waiter_is_told_of_the_end_by_another_process(site):
         site.open("go")
         rig.eventually(lambda: notifications.listen() and woken.is_set())
     assert site.flows.result(run_id) == {"gate": "go", "seconds": 0}
+
+
+LATE_GEVENT = """
+import sys, psycopg
+from orchestrator_stores.db.database import Database
+notifications = Database(sys.argv[1]).notifications
+import gevent.monkey
+gevent.monkey.patch_all()
+
+def wait():
+    while not notifications.listen():
+        gevent.sleep(0.01)
+
+gevent.joinall([gevent.spawn(wait) for _ in range(2)], raise_error=True)
+"""
+
+
+def test_greenlets_run_beside_the_listener_when_gevent_is_set_up_late(postgres_url):
+    """As under `gunicorn --preload`. A greenlet can only see that it listens if it gets to run meanwhile."""
+    subprocess.run([sys.executable, "-c", LATE_GEVENT, postgres_url], check=True, timeout=60)
 
 
 def test_a_dead_worker_on_this_machine_is_replaced_before_its_lease_lapses(make_site, redis_server, postgres_url):

@@ -31,7 +31,8 @@ def first_row(connection: sa.Connection, statement: Any, values: dict[str, Any])
 
     It begins no transaction: the connection must be in one, or commit each statement by itself.
     """
-    if connection.dialect.driver != "psycopg" or "schema_translate_map" in connection.get_execution_options():
+    has_raw_cursor = hasattr(connection.dialect.loaded_dbapi, "RawCursor")  # psycopg, from 3.2
+    if not has_raw_cursor or "schema_translate_map" in connection.get_execution_options():
         return connection.execute(statement, values).first()
     cursors = connection.info.setdefault(_CURSORS, {})
     sql = None

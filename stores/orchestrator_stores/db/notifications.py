@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import selectors
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -66,17 +67,20 @@ class Notifications:
 
     def listen(self) -> bool:
         """Keep a thread listening for a while. True if other processes' notifications are arriving now."""
+        thread = None
         with self._lock:
             now = time.monotonic()
             self._wanted_until = now + _LISTEN_FOR
             if self._server and self._thread is None and now > self._failed_until:
-                self._thread = threading.Thread(target=self._run, name="orchestrator-listener", daemon=True)
-                self._thread.start()
+                thread = self._thread = threading.Thread(target=self._run, name="orchestrator-listener", daemon=True)
+        if thread:
+            thread.start()  # this lets other greenlets run, and the lock may be older than gevent's patches
         return self._listening
 
     def close(self) -> None:
         self._wanted_until = 0.0
-        if thread := self._thread:
+        thread = self._thread
+        if thread and thread.is_alive():
             thread.join(1)
 
     def _wake(self, *run_ids: str) -> None:
@@ -107,8 +111,12 @@ class Notifications:
             connection.detach()  # so that it takes none of the process's limit
             self._listening = True
             self._wake(*self._waiters.copy())
-            while time.monotonic() < self._wanted_until:
-                for notification in raw.notifies(timeout=0.2):
-                    self._wake(notification.payload)
+            # psycopg's own wait would stop every greenlet, if gevent was set up after psycopg's import.
+            with selectors.DefaultSelector() as selector:
+                selector.register(raw.fileno(), selectors.EVENT_READ)
+                while time.monotonic() < self._wanted_until:
+                    for notification in raw.notifies(timeout=0):
+                        self._wake(notification.payload)
+                    selector.select(0.2)
         finally:
             connection.invalidate()

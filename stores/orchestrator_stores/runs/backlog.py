@@ -22,6 +22,7 @@ from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs.rows import WITHOUT_STATE, read_run
 
 KEY_LENGTH = 16
+BATCH = 500  # the most runs that are taken at once, since a statement can name only so many
 END = "g"  # sorts after every digest
 _ORDER = (runs.c.backlog, runs.c.send_at, runs.c.id)
 _ONE = sa.literal_column("1", sa.Integer)
@@ -73,9 +74,21 @@ _FIRST = first_after("after", _NOW, *WITHOUT_STATE)
 _OF_KEY = sa.select(*WITHOUT_STATE).where(runs.c.backlog == sa.bindparam("place"), runs.c.send_at <= _NOW)
 
 
+def _read(connection: sa.Connection, row: Any) -> RunRow | None:
+    """A row that cannot be read leaves the backlog, or it would hold up the rest. The sweep of timers reports it."""
+    try:
+        return read_run(row)
+    except (ValueError, AttributeError):
+        run_id = row[WITHOUT_STATE.index(runs.c.id)]
+        connection.execute(runs.update().where(runs.c.id == run_id).values(backlog=None))
+        return None
+
+
 def _first(connection: sa.Connection, after: str, end: str, now: datetime) -> RunRow | None:
-    row = first_row(connection, _FIRST, {"after": after, "end": end, "now": now})
-    return read_run(row) if row else None
+    while row := first_row(connection, _FIRST, {"after": after, "end": end, "now": now}):
+        if run := _read(connection, row):
+            return run
+    return None
 
 
 def windows(database: Database, now: datetime) -> Iterator[RunRow]:
@@ -86,8 +99,18 @@ def windows(database: Database, now: datetime) -> Iterator[RunRow]:
             run = _first(connection, after, END, now)
         if run is None or run.backlog is None:
             return
+        window = run.backlog[:KEY_LENGTH]
+        if _is_misplaced(run):
+            with database.connect() as connection:
+                first_runs = next_runs(connection, window, window, now, BATCH)
+            add_stored(database, list(filter(_is_misplaced, first_runs)))
         yield run
-        after = run.backlog[:KEY_LENGTH] + END
+        after = window + END
+
+
+def _is_misplaced(run: RunRow) -> bool:
+    """A process on 0.1.0 leaves a run's place as it was when it moves the run to another queue."""
+    return run.backlog != place_of(run)
 
 
 def next_runs(connection: sa.Connection, window: str, after: str, now: datetime, count: int) -> list[RunRow]:
@@ -103,7 +126,8 @@ def next_runs(connection: sa.Connection, window: str, after: str, now: datetime,
     for number, head in enumerate(heads):
         share = (count - len(found)) // (len(heads) - number)
         rows = connection.execute(_OF_KEY.order_by(*_ORDER).limit(share), {"place": head.backlog, "now": now})
-        found += [(turn, number, read_run(row)) for turn, row in enumerate(rows)]
+        readable = filter(None, [_read(connection, row) for row in rows.all()])
+        found += [(turn, number, run) for turn, run in enumerate(readable)]
     return [run for _, _, run in sorted(found, key=lambda each: each[:2])]
 
 

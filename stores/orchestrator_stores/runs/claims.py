@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -56,7 +57,8 @@ class Turn:
             "after": self.after,
             "start": window,
             "end": window + backlog.END,
-            "now": self.now,
+            # The clock's estimate can lag, and a claim from before the task came would look lost.
+            "now": max(self.now, self.like.claimed_at or self.now),
             "like_flow": self.like.flow,
             "like_queue": self.like.queue,
             "like_timeout": self.timeout or 0.0,
@@ -145,10 +147,10 @@ def take_turn(connection: sa.Connection, turn: Turn) -> None:
                 return
 
 
-def find_turn(database: Database, turn: Turn) -> RunRow | None:
-    """The run that a commit claimed, if the answer to that commit was lost."""
+def find_turn(database: Database, turns: Sequence[Turn]) -> RunRow | None:
+    """The run that one of these turns claimed, if the answer to its commit was lost."""
     query = sa.select(*WITH_STATE).where(
-        runs.c.status == Status.RUNNING.value, runs.c.attempt_task_id == turn.attempt_task_id
+        runs.c.status == Status.RUNNING.value, runs.c.attempt_task_id.in_([turn.attempt_task_id for turn in turns])
     )
     with database.connect() as connection:
         row = connection.execute(query).first()
