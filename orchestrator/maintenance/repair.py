@@ -125,7 +125,7 @@ def _resend(engine: Engine, report: _Repair) -> None:
                 report.unfixable.add(run, "none", run.reason or "")
         if not engine.environment.reaches_workers:  # another process's embedded worker: its sweeper reads the database
             continue
-        batch = [run for run in batch if not run.backlog]  # they wait their turn, and nothing is lost
+        batch = [run for run in batch if run.resend_at or not run.backlog]  # the rest wait their turn
         if not report.dry_run:
             # Only timers are marked as sent. Marking the others would make the sweepers wait longer for them.
             batch = [run for run in batch if run.resend_at] + recovery.reserve(engine, [r for r in batch if r.send_at])

@@ -7,6 +7,7 @@ import sys
 import pytest
 import sqlalchemy as sa
 
+from orchestrator.maintenance import deployed_events
 from orchestrator.runtime import delivery
 from orchestrator.testing import Harness
 from tests.compatibility import billing, release
@@ -68,3 +69,19 @@ def test_it_leaves_notices_and_actions_to_a_newer_process(h, old_process_sweeps,
     h.advance(60)
     h.flows.resume(first.id)
     assert received(h) == [[1], [1]]
+
+
+def test_a_wait_that_0_1_0_opened_keeps_the_subscription_that_a_publisher_may_be_reading(h):
+    def query(statement):
+        with h.flows.engine.database.connect() as connection:
+            result = connection.exec_driver_sql(statement)
+            return result.all() if result.returns_rows else None
+
+    h.flows.start_many([billing.Invoice(account="a")] * 2)
+    h.drain()
+    before = query("SELECT * FROM orchestrator_subscriptions")
+    query("UPDATE orchestrator_runs SET wait_digest = NULL, memo2 = NULL")
+    assert deployed_events.wake_outdated(h.flows.engine) == 2
+    h.drain()
+    assert query("SELECT count(wait_digest) FROM orchestrator_runs") == [(2,)]
+    assert query("SELECT * FROM orchestrator_subscriptions") == before

@@ -176,16 +176,26 @@ def write(connection: sa.Connection, transition: Transition, address: str | None
     if transition.unsubscribe:
         connection.execute(_UNSUBSCRIBE, {"run": run.id})
     if transition.subscribe:
-        if transition.before.wait.subscribed:
-            connection.execute(_UNSUBSCRIBE.where(subscriptions.c.name.in_(transition.subscribe)), {"run": run.id})
-        common = {"run_id": run.id, "visit": run.visit, "tenant": tenant_of(run.schema_map)}
-        pairs = [(name, topic) for name, topics in transition.subscribe.items() for topic in topics]
-        connection.execute(_SUBSCRIBE, [{**common, "name": name, "topic": topic} for name, topic in pairs])
+        _subscribe(connection, transition)
     inbox.settle(connection, transition)
     inbox.post(connection, transition.messages, now)
     if transition.release or transition.cancel_children:
         _write_to_children(connection, transition, now)
     return True
+
+
+def _subscribe(connection: sa.Connection, transition: Transition) -> None:
+    """A subscription that stays keeps its row, since a publisher that has just read its id would otherwise miss it."""
+    run = transition.run
+    wanted = {topic: name for name, topics in transition.subscribe.items() for topic in topics}
+    if transition.before.wait.subscribed and not transition.unsubscribe:
+        dropped = sa.and_(subscriptions.c.name.in_(transition.subscribe), subscriptions.c.topic.not_in(wanted))
+        connection.execute(_UNSUBSCRIBE.where(dropped), {"run": run.id})
+        for topic in connection.scalars(sa.select(subscriptions.c.topic).where(subscriptions.c.run_id == run.id)):
+            wanted.pop(topic, None)
+    if wanted:
+        common = {"run_id": run.id, "visit": run.visit, "tenant": tenant_of(run.schema_map)}
+        connection.execute(_SUBSCRIBE, [{**common, "name": name, "topic": topic} for topic, name in wanted.items()])
 
 
 def _write_to_children(connection: sa.Connection, transition: Transition, now: datetime) -> None:
