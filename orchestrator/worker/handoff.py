@@ -41,6 +41,9 @@ class HandOff:
         # The pool times the message as a whole, so all its attempts must have the same limit.
         spec = definition.find(before.step)
         timeout = (spec and spec.timeout) or before.options.overrides.timeout
+        if timeout not in (None, self._claimant.timeout):  # a deploy has changed it
+            self._place_message(run, goes_on_here)
+            return None
         if goes_on_here and run.timeout == timeout:
             claim_next_step(transition, now, self._engine.rules, str(uuid4()), self._claimant.timeout)
             return None

@@ -65,7 +65,8 @@ def _run_all(
     """Yields what the tracer returns for each task."""
     token = delivery.set(current)
     try:
-        yield trace(task_id, (), kwargs, request)
+        # Each in a copy of the context, or what a `task_prerun` handler sets for one run would reach the next.
+        yield contextvars.copy_context().run(trace, task_id, (), kwargs, request)
         while current.outcome and (task := current.outcome.following):
             current.handed_off, current.outcome = task, None
             own = _request(task.task_id, task.message, request["hostname"], current.following_headers or {})
@@ -73,7 +74,7 @@ def _run_all(
             shown = None if task.message.label == carriers.LABEL else events
             if shown:
                 shown.started(task, own)
-            traced = trace(task.task_id, (), own["kwargs"], own)
+            traced = contextvars.copy_context().run(trace, task.task_id, (), own["kwargs"], own)
             if shown:
                 shown.ended(task, current.outcome, traced)
             yield traced

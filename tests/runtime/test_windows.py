@@ -1,8 +1,10 @@
 """The backlog waits in SQL and takes turns, while the broker holds a window of it."""
 
+import contextvars
 from datetime import timedelta
 
 import pytest
+from celery import signals
 
 from orchestrator import Flow, Limit, step
 from orchestrator.errors import DatabaseUnavailable
@@ -181,6 +183,23 @@ def test_a_run_that_was_claimed_by_a_commit_whose_answer_was_lost_still_runs_onc
     h.drain()
     assert sorted(calls) == list("012345")
     assert {(run.status, run.attempt) for run in flows.runs()} == {("finished", 1)}
+
+
+@pytest.mark.parametrize("Job", [True], indirect=True)
+def test_what_a_signal_handler_sets_for_one_run_does_not_reach_the_next(flows, h, Job):
+    tenant, seen = contextvars.ContextVar("tenant", default=None), []
+
+    def before(task_id, **_):
+        seen.append(tenant.get())
+        tenant.set(task_id)
+
+    flows.start_many([Job(name="job")] * 6)
+    signals.task_prerun.connect(before)
+    try:
+        h.tick()
+    finally:
+        signals.task_prerun.disconnect(before)
+    assert seen == [None] * 3
 
 
 def change(flows, run_id, **values):

@@ -183,7 +183,10 @@ class World(Observer, contextlib.ExitStack):
         def task():
             self.tell("takes", message.run_id, f"fence {message.fence}")
             try:
-                outcome = execute(flows.engine, ReceivedStep(message.run_id, message.fence, envelope.task_id, worker))
+                outcome = execute(
+                    flows.engine,
+                    ReceivedStep(message.run_id, message.fence, envelope.task_id, worker, timeout=message.timeout),
+                )
                 while outcome.following:
                     same = outcome.following.message.run_id == message.run_id
                     self.note("task: handed off" if same else "task: took a turn", outcome.following.message.run_id)
