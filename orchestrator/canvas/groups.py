@@ -66,6 +66,8 @@ def _skip(moves: Moves) -> None:
     if "task" in node:
         moves.store(node, backend.states.SUCCESS, None, {"reply_to": moves.state.reply_to})
     moves.advance("[]" if nodes.is_group(node) else "null")
+    for link in node.get("link", ()):
+        moves.start(link, value="null", parent=node["id"])
 
 
 def _finished(moves: Moves, members: Sequence[_Member]) -> StepResult:

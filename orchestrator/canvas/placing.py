@@ -59,5 +59,5 @@ def step_for(engine: Engine, state: CanvasState, here: str | None, inherited: in
 def release(state: CanvasState, now: datetime) -> float | datetime | None:
     """Note that the first node falls due now. Returns its countdown or its eta."""
     options = state.nodes[0].get("options", {})
-    state.released = now.timestamp() if "expires" in options else None
+    state.released = now.timestamp() if "expires" in options or "countdown" in options else None
     return signatures.delay_of(options) if options else None

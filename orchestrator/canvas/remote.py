@@ -46,7 +46,7 @@ def find(moves: Moves) -> StepResult:
 
 def send(moves: Moves) -> StepResult:
     call, app = TaskCall(moves), moves.app
-    if not backend.has_backend(app) or not app.backend.persistent:
+    if not backend.has_backend(app) or backend.sends_replies(app.backend):
         raise StepMisuse(
             f"No worker with an Orchestrator consumes the queue {call.placement.queue!r} of {call.name}, so it would "
             "be sent as a plain task. Its result can come back only through a result_backend that both sides share."

@@ -44,7 +44,7 @@ class CanvasState:
     value: str | None = None  # the result of the node before, in Kombu's JSON
     done: Node | None = None  # that node, without what only running it needs
     begun: bool = False  # the first node is a group, and its members have been started
-    released: float | None = None  # when the first node fell due, if it expires
+    released: float | None = None  # when the first node fell due, if it expires or has a countdown
     root: str | None = None
     parent: str | None = None
     # Of a member of a group.

@@ -89,6 +89,10 @@ class TaskCall:
         moves, options = self.moves, self.node.get("options", {})
         if (eta := signatures.time_of(options.get("eta"))) and "countdown" not in options and eta > moves.now:
             return StepResult("reattempt", (eta - moves.now).total_seconds())
+        if (earlier := self.run.restart.earlier) and options.get("countdown"):  # a cancel may have cut it short
+            left = (self.state.released or earlier.since.timestamp()) + options["countdown"] - moves.now.timestamp()
+            if left > 0:
+                return StepResult("reattempt", left)
         if moves.is_restarted:
             return None
         if surroundings.get().revocations.cover(self.node["id"], self.request["stamps"] or {}):
@@ -120,11 +124,12 @@ class TaskCall:
             self.node.pop("link", None)
         if called.again:
             return self._retried(called.again, called)
+        stops = self.state.has_more and ("chain" in cleared or "stops" in self.node)
         if called.calls.replacement is not None:
-            return self._replaced(called.calls.replacement, stops="chain" in cleared)
+            return self._replaced(called.calls.replacement, stops=stops)
         if called.state == states.SUCCESS:
             self.request["_children"] = list(called.calls.sent)
-            return self._returned(called.value, stops="chain" in cleared and self.state.has_more)
+            return self._returned(called.value, stops=stops)
         if called.state == states.IGNORED:
             return self.moves.stop(f"{self.name} raised Ignore, so nothing follows it.")
         if called.requeued and self.app.tasks[self.name].acks_late:
@@ -143,6 +148,8 @@ class TaskCall:
     def _returned(self, value: Any, *, stops: bool) -> StepResult:
         try:
             text = serializing.encode_result(value)
+            if backend.is_stored(self.app, self.node):
+                serializing.check_result(self.app.conf.result_serializer, value)
         except serializing.EncodeError as error:
             if self._result_is_used():
                 return self.failed(error, "".join(traceback.format_exception(error)))
@@ -174,7 +181,7 @@ class TaskCall:
             moves.store(node, states.SUCCESS, value, self.request)
         if self.events.are_heard:
             self._tell("succeeded", **self.events.success(value))
-        if stops:
+        if stops or "stops" in node:
             return moves.stop(f"{self.name} cleared its request's chain, so nothing follows it.")
         return moves.go_on()
 
@@ -197,11 +204,8 @@ class TaskCall:
         return self.moves.stop(f"{self.name} {what}, so nothing follows it.", failure)
 
     def _retried(self, again: signatures.Again, called: signatures.Invocation) -> StepResult:
-        options = {
-            name: value for name, value in called.calls.retry_options.items() if name not in ("countdown", "eta")
-        }
-        node = self.state.nodes[0] = reading.with_options(self.app, self.node, options)
-        node["retries"] = node.get("retries", 0) + 1
+        options = called.calls.retry_options
+        node = self.state.nodes[0] = reading.for_retry(self.app, self.node, options)
         if again.arguments is not None:
             node["arguments"], node["immutable"], self.state.value = again.arguments, True, None
         cause = again.retry.exc or again.retry
@@ -219,7 +223,7 @@ class TaskCall:
         nesting: Node = {"nesting": node.get("nesting", 0) + 1}
         chain = [each | nesting for each in (*chain[:-1], chain[-1] | {"id": node["id"]})]
         if stops:
-            state.nodes, state.later = state.nodes[:1], None
+            chain[-1]["stops"] = True
         state.nodes[:1], state.value = chain, None
         state.root, state.parent = state.root or node["id"], node["id"]
         put_away(self.moves.step, state)

@@ -37,6 +37,12 @@ def encode_result(value: Any) -> str:
         raise EncodeError(error) from None
 
 
+def check_result(serializer: str, value: Any) -> None:
+    """Raises `EncodeError` if a result backend with this serializer could not store the result."""
+    if serializer != "json" and not isinstance(value, ResultBase):
+        serialization.dumps(value, serializer)
+
+
 def decode(text: str) -> Any:
     return kombu_json.loads(text)
 

@@ -10,7 +10,7 @@ from celery import chord, group
 from celery.exceptions import TaskRevokedError
 
 from tests import rig
-from tests.canvas.site import open_site
+from tests.canvas.site import FAILED, open_site
 
 # It has Celery alone, and only the ids.
 _CALLER = """
@@ -38,6 +38,25 @@ def test_results_are_read_from_another_process(site):
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert printed == "Decimal('6.0') SUCCESS 2 [Decimal('2.5'), Decimal('3.5')] []\n"
     assert result.parent.parent.children == [result.parent.id]
+
+
+@pytest.mark.parametrize("ended", [False, True])
+def test_the_callers_own_group_result_waits_for_its_members(site, ended):
+    add = site.celery.tasks["add"]
+    flat, nested, failing = results = [
+        site.flows.durable(canvas).delay()
+        for canvas in (
+            group(add.s(1), add.s(2).set(countdown=0.2)),
+            group(add.s(1), add.s(1) | group(add.s(1), add.s(2))),
+            add.s(None) | group(add.s(1), add.s(2)),
+        )
+    ]
+    if ended:
+        rig.eventually(lambda: all(site.outcome(each.as_tuple()) != FAILED for each in results[:2]))
+
+    assert (flat.get(30), nested.get(30)) == ([1, 2], [1, [2, 3]])
+    with pytest.raises(TypeError, match="NoneType"):
+        failing.get(30)
 
 
 def test_get_raises_the_error_of_a_headers_task(site):

@@ -12,7 +12,7 @@ from celery.exceptions import ChordError, Ignore, Reject, TaskRevokedError, Time
 
 from orchestrator import Flow, InvalidInput, InvalidTransition, Redacted, step
 from orchestrator.canvas import state as canvas_state
-from orchestrator_tasks.canvas import backend, nodes
+from orchestrator_tasks.canvas import backend, handles, nodes
 from tests.web.console.reader import Reader, section, steps, words
 
 pytestmark = pytest.mark.filterwarnings("ignore::celery.exceptions.CPendingDeprecationWarning")
@@ -467,3 +467,105 @@ def test_the_console_draws_each_task_with_its_state(flows, h, say):
         assert 'say [["b"], {}]' in words(section(page, "children"))
         for path in ("/", "/runs", f"/flows/{run.flow}"):
             assert run.flow in console.read(path)
+
+
+def test_nested_groups_go_on_after_a_cancel_at_any_point_of_a_restart(flows, h, say, calls, broken):
+    inner = say.s("d") | chord([say.s("b"), say.s("x")], say.s("y"))
+    result = flows.durable(chord([say.s("a"), inner], say.s("c"))).delay()
+    run_id = result.run_id
+    for ticks in range(5):
+        h.drain()
+        run_id = flows.restart(run_id).id
+        for _ in range(ticks):
+            h.tick()
+        flows.cancel(run_id, force=ticks % 2 == 1)
+    h.drain()
+    broken.clear()
+
+    assert h.speedrun(flows.restart(run_id).id).result == flows.app.AsyncResult(result.id).get()
+    assert [word for word in calls if word != "b"] == list("adxyc")
+
+
+@pytest.mark.parametrize("where", ["chain", "member"])
+def test_a_restart_does_not_cut_a_countdown_short(flows, h, say, calls, where):
+    later = say.s("c").set(countdown=600)
+    run = flows.start(say.s("a") | later if where == "chain" else group(say.s("a"), later))
+    h.advance(100)
+    flows.cancel(run.id)
+    h.drain()
+    flows.restart(run.id)
+    h.advance(490)
+    assert calls == ["a"]
+    h.advance(20)
+    assert calls == ["a", "c"]
+
+
+def test_a_success_replaces_a_failure_that_a_restart_could_not_remove(flows, h, say, broken, monkeypatch):
+    result = flows.durable(say.s("b") | say.s("c")).delay()
+    h.drain()
+    broken.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(backend.Mirror, "_backend", lambda *_: 1 / 0)
+        flows.restart(result.run_id)
+        h.drain()
+    h.jump(10)
+    h.drain()
+    assert flows.app.AsyncResult(result.id).get() == "c(b)"
+
+
+def test_a_chain_that_is_cleared_before_a_replacement_stops_after_it(flows, h, task, say, calls):
+    @task(bind=True)
+    def divert(self):
+        self.request.chain = None
+        return self.replace(say.s("x") | say.s("y"))
+
+    result = flows.durable(divert.s() | say.s("c")).delay()
+    h.drain()
+    assert (flows.get(result.run_id).status, result.state, result.parent.result) == ("cancelled", "REVOKED", "y(x)")
+    assert calls == ["x", "y"]
+
+
+def test_a_result_that_the_backend_cannot_hold_fails_its_task(flows, app, h, task):
+    app.conf.result_serializer = "yaml"
+
+    @task
+    def price():
+        return Decimal(1)
+
+    assert h.speedrun(flows.durable(price.s()).delay().run_id).error_type == "EncodeError"
+
+
+def test_a_retry_may_bring_links_and_errbacks(run, h, task, say, calls):
+    @task(bind=True)
+    def flaky(self):
+        return "r" if self.request.retries else self.retry(countdown=0, link=say.s("new"))
+
+    run(flaky.s().set(link=say.s("old")))
+    h.drain()
+    assert calls == ["new"]
+
+
+def test_a_skipped_task_starts_its_links_and_a_skipped_group_runs_no_body(flows, h, say, calls):
+    linked = flows.start(say.s("a").set(countdown=60, link=say.s("x")))
+    waiting = flows.start(chord([say.s("a").set(countdown=60)], say.s("c")))
+    h.drain()
+    flows.skip(linked.id)
+    flows.skip(waiting.id)
+    h.advance(100)
+    assert (calls, flows.get(waiting.id).status) == (["x"], "cancelled")
+
+
+def test_a_durable_signature_keeps_its_arguments_and_is_no_part_of_a_plain_chain(flows, run, say):
+    durable = flows.durable(say.s("a") | say.s("c")).clone(("x",))
+    assert run(durable).result == "c(a(x))"
+    with pytest.raises(TypeError, match="whole canvas"):
+        say.s("d") | durable
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_rpc_backend_replies_to_the_caller(persistent):
+    with Celery(broker="memory://", backend="rpc://", set_as_current=False) as app:
+        app.conf.result_persistent = persistent
+        node = nodes.Node(id=str(uuid.uuid4()), task="any")
+        backend.Mirror(app).complete([node], "SUCCESS", 7, {"reply_to": handles.reply_queue(app, node["id"])})
+        assert app.AsyncResult(node["id"]).result == 7

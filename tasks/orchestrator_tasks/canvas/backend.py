@@ -10,6 +10,7 @@ from typing import Any
 from celery import Celery, states
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
 from celery.exceptions import ChordError, TaskRevokedError, TimeLimitExceeded
 from celery.utils.serialization import ensure_serializable
 from kombu.utils import json
@@ -25,6 +26,11 @@ _UNDER_WAY = (states.PENDING, states.STARTED, states.RETRY)
 
 def has_backend(app: Celery) -> bool:
     return not isinstance(app.backend, DisabledBackend)
+
+
+def sends_replies(backend: Any) -> bool:
+    """True for `rpc://`, which only the caller can read. Its `persistent` says only how its messages are sent."""
+    return isinstance(backend, RPCBackend)
 
 
 def ignores_result(app: Celery, node: Node) -> bool:
@@ -55,6 +61,15 @@ def decode_error(app: Celery, text: str) -> BaseException:
     """It imports nothing, and makes nothing but an exception."""
     error: BaseException = app.backend.exception_to_python(json.loads(text))
     return error
+
+
+def _outranks(state: str, found: str) -> bool:
+    """A success replaces a failure from before a restart. A state of a task's own making outranks REVOKED."""
+    if state == states.SUCCESS:
+        return found != state
+    if state == states.REVOKED:
+        return found in _UNDER_WAY
+    return found not in states.READY_STATES
 
 
 class Mirror:
@@ -89,12 +104,10 @@ class Mirror:
     def complete(
         self, tasks: Iterable[Node], state: str, value: Any, request: Mapping[str, Any], traceback: str | None = None
     ) -> None:
-        """Give a final state to each of the tasks that lacks one. A state of a task's own making outranks REVOKED."""
+        """Give a final state to each of the tasks that lacks one."""
         for node in tasks:
-            if "id" in node and is_stored(self._app, node, state):
-                found = self._state(node)
-                if found in _UNDER_WAY or (found not in states.READY_STATES and state != states.REVOKED):
-                    self.store(node, state, value, request, traceback)
+            if "id" in node and is_stored(self._app, node, state) and _outranks(state, self._state(node)):
+                self.store(node, state, value, request, traceback)
 
     def reopen(self, tasks: Iterable[Node]) -> None:
         """Make the tasks that failed or were revoked pending again."""
@@ -104,7 +117,9 @@ class Mirror:
 
     def _state(self, node: Node) -> str:
         backend = self._backend(node)
-        return str(backend.get_task_meta(node["id"], cache=False)["status"] if backend.persistent else states.PENDING)
+        if sends_replies(backend):
+            return str(states.PENDING)
+        return str(backend.get_task_meta(node["id"], cache=False)["status"])
 
     def _backend(self, node: Node) -> Any:
         return self._app.tasks.get(node["task"], self._app).backend

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from celery import Celery
@@ -13,7 +13,7 @@ from kombu.exceptions import OperationalError
 from vine import barrier
 
 from orchestrator_tasks.canvas import nodes, reading
-from orchestrator_tasks.canvas.backend import has_backend, is_stored
+from orchestrator_tasks.canvas.backend import has_backend, is_stored, sends_replies
 from orchestrator_tasks.canvas.nodes import Chain, Node
 
 Start = Callable[[Callable[[], Chain]], Any]  # starts what the function reads, and gives its result
@@ -25,8 +25,9 @@ class Durable(Signature):  # type: ignore[misc]
     def __init__(self, canvas: Signature, app: Celery, start: Start) -> None:
         super().__init__(canvas, app=app)
         self._canvas, self._start = canvas, start
-        self._args: tuple[Any, ...] = ()
-        self._kwargs: dict[str, Any] = {}
+        # From `clone`. Celery's own chains and groups would lose them.
+        self.given_args: tuple[Any, ...] = ()
+        self.given_kwargs: dict[str, Any] = {}
         self["options"] = dict(canvas.options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -44,8 +45,7 @@ class Durable(Signature):  # type: ignore[misc]
             raise TypeError(
                 "What follows a durable canvas in a plain one would not run. Make the whole canvas durable."
             )
-        given = (*(args or ()), *self._args), {**self._kwargs, **(kwargs or {})}
-        result = self._start(lambda: reading.read(self.app, self, *given, options))
+        result = self._start(lambda: reading.read(self.app, self, args or (), kwargs, options))
         if options.get("add_to_parent", True) and (sender := self.app.current_worker_task):
             sender.add_trail(result)
         return result
@@ -53,7 +53,7 @@ class Durable(Signature):  # type: ignore[misc]
     def clone(self, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Any:
         copy = self._like(self._plain().clone(**options))
         copy.immutable = self.immutable
-        copy._args, copy._kwargs = (*(args or ()), *self._args), {**self._kwargs, **(kwargs or {})}
+        copy.given_args, copy.given_kwargs = (*(args or ()), *self.given_args), {**self.given_kwargs, **(kwargs or {})}
         return copy
 
     partial = clone
@@ -61,8 +61,11 @@ class Durable(Signature):  # type: ignore[misc]
     def __or__(self, other: Any) -> Any:
         following = other._plain() if isinstance(other, Durable) else other
         joined = self._like(self._plain() | following)
-        joined._args, joined._kwargs = self._args, self._kwargs
+        joined.given_args, joined.given_kwargs = self.given_args, self.given_kwargs
         return joined
+
+    def __ror__(self, other: Any) -> Any:
+        raise TypeError("A part of a plain chain cannot be durable. Make the whole canvas durable.")
 
     def freeze(self, *args: Any, **options: Any) -> Any:
         return self._change("freeze", *args, **options)
@@ -114,21 +117,39 @@ def result_of(app: Celery, chain: Sequence[Node]) -> Any:
     return result
 
 
+class _LazyBarrier(barrier):  # type: ignore[misc]
+    """Celery's own subscribes to each member at once, so that a start would need the result backend.
+
+    This one does so when it is finalized, as a `GroupResult` does before it waits.
+    """
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        super().__init__()
+        self._unwatched = deque(members)
+
+    def finalize(self) -> None:
+        while self._unwatched:
+            self.add(self._unwatched[0])
+            self._unwatched.popleft()  # only now, since the backend may be away
+        super().finalize()
+
+
 def _group_result(app: Celery, group_id: str, members: list[Any], parent: Any) -> Any:
-    """Celery's own would subscribe to each member at once, so that a start would need the result backend."""
-    all_ready = barrier()
+    all_ready = _LazyBarrier(members)
     result = app.GroupResult(group_id, members, parent=parent, ready_barrier=all_ready)
-    result.then = partial(_then, result.on_ready, all_ready, members)
-    return result
+    on_ready = result.on_ready
 
-
-def _then(on_ready: Any, all_ready: Any, members: list[Any], callback: Any, on_error: Any = None, **_: Any) -> Any:
-    promised = on_ready.then(callback, on_error)
-    if not all_ready.finalized:
-        for member in members:
-            all_ready.add(member)
+    def then(callback: Any, on_error: Any = None, weak: bool = False) -> Any:
+        """A group around this one waits for it this way too."""
+        promised = on_ready.then(callback, on_error)
         all_ready.finalize()
-    return promised
+        if not sends_replies(app.backend):
+            for member in members:  # a subscription does not tell of those that had ended before it
+                member.ready()
+        return promised
+
+    result.then = then
+    return result
 
 
 class Sent(NamedTuple):
@@ -152,7 +173,7 @@ def sender_ids(app: Celery) -> tuple[str | None, str | None]:
 
 def reply_queue(app: Celery, task_id: str) -> str | None:
     """The `rpc://` backend sends results to a queue of the caller's, which has to exist."""
-    if not has_backend(app) or app.backend.persistent:
+    if not sends_replies(app.backend):
         return None
     with contextlib.suppress(OperationalError, OSError), app.producer_or_acquire() as producer:
         producer.connection.ensure_connection(max_retries=0)

@@ -28,6 +28,7 @@ class Node(TypedDict, total=False):
     retries: int
     redelivered: bool
     nesting: int  # how many replacements led to it
+    stops: bool  # it replaces a task that had cleared its request's chain
     # A group.
     members: list[list[Node]]
     size: int  # with the members of its batches

@@ -87,7 +87,7 @@ def check_first_arguments(app: Celery, chain: Chain) -> None:
 
 
 def with_options(app: Celery, node: Node, options: Options) -> Node:
-    """A task with options that outrank its own, such as those that it gives to `retry`."""
+    """A task with options that outrank its own."""
     changed = node.copy()
     if kept := {name: _plain(value) for name, value in options.items() if name in _KEPT and value is not None}:
         changed["options"] = node.get("options", {}) | kept
@@ -97,6 +97,16 @@ def with_options(app: Celery, node: Node, options: Options) -> Node:
         changed["stamps"] = json.dumps({name: options[name] for name in stamped if name in options})
     if signatures.routes_by_name(app):  # to refuse a route that leads nowhere
         signatures.place(app, node["task"], changed.get("options", {}), lambda: ((), {}))
+    return changed
+
+
+def for_retry(app: Celery, node: Node, options: Options) -> Node:
+    """The task with the options that it gave to `retry`. Links and errbacks among them replace its own."""
+    changed = with_options(app, node, {name: value for name, value in options.items() if name not in _DELAYS})
+    for kind in ("link", "link_error"):
+        if kind in options:
+            changed[kind] = _Reader(app).callbacks(options, kind)
+    changed["retries"] = node.get("retries", 0) + 1
     return changed
 
 
@@ -145,6 +155,11 @@ class _Reader:
 
     def any(self, signature: Any, outer: Options, *, spliced: bool = False) -> Chain:
         """`outer` are the options of what holds the signature. `spliced` is for a step of a chain."""
+        chain = self._of_kind(signature, outer, spliced)
+        # A durable signature keeps the arguments of its `clone` apart.
+        return self.bind(chain, getattr(signature, "given_args", ()), getattr(signature, "given_kwargs", None))
+
+    def _of_kind(self, signature: Any, outer: Options, spliced: bool) -> Chain:
         kind, own = _kind(signature), signature.get("options") or {}
         options = {**own, **outer}
         if "stamped_headers" in own:
@@ -202,13 +217,13 @@ class _Reader:
             node["immutable"] = True
         if options.get("task_id"):
             node["id"] = _id(options["task_id"])
-        if links := self._callbacks(options, "link"):
+        if links := self.callbacks(options, "link"):
             node["link"] = links
-        if errbacks := self._callbacks(options, "link_error"):
+        if errbacks := self.callbacks(options, "link_error"):
             node["link_error"] = errbacks
         return node
 
-    def _callbacks(self, options: Options, kind: str) -> list[Chain]:
+    def callbacks(self, options: Options, kind: str) -> list[Chain]:
         return list(filter(None, (self.any(callback, {}) for callback in _listed(options.get(kind)))))
 
     def _chain(self, signature: Any, options: Options, first_options: Options) -> Chain:
@@ -222,14 +237,14 @@ class _Reader:
             elif _kind(step) == "group" and found[0]["size"] == 0 and (chain or step is not steps[-1]):
                 continue
             chain += found
-        chain = nodes.with_links(_named(chain, options.get("task_id")), self._callbacks(options, "link"))
-        errbacks = self._callbacks(options, "link_error")
+        chain = nodes.with_links(_named(chain, options.get("task_id")), self.callbacks(options, "link"))
+        errbacks = self.callbacks(options, "link_error")
         return nodes.with_errbacks(chain, errbacks, in_headers=self._errbacks_in_headers)
 
     def _group(self, signature: Any, options: Options) -> Chain:
         group = nodes.group_of(self.members(self._tasks_of(signature), _passed_down(options)), options.get("task_id"))
-        chain = nodes.with_links([group], self._callbacks(options, "link"))
-        return nodes.with_errbacks(chain, self._callbacks(options, "link_error"))
+        chain = nodes.with_links([group], self.callbacks(options, "link"))
+        return nodes.with_errbacks(chain, self.callbacks(options, "link_error"))
 
     def _tasks_of(self, group: Any) -> Iterable[Any]:
         given = group["kwargs"]
@@ -261,5 +276,5 @@ class _Reader:
         rest = self.any(body, _passed_down(options, without=_DELAYS))
         # Freezing a chord gives it the id of its header.
         rest = _named(rest, None if options.get("task_id") == group_id else options.get("task_id"))
-        rest = nodes.with_links(rest, self._callbacks(options, "link"))
-        return [nodes.group_of(members, group_id), *nodes.with_errbacks(rest, self._callbacks(options, "link_error"))]
+        rest = nodes.with_links(rest, self.callbacks(options, "link"))
+        return [nodes.group_of(members, group_id), *nodes.with_errbacks(rest, self.callbacks(options, "link_error"))]
