@@ -6,7 +6,9 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+from orchestrator import redaction
 from orchestrator.authoring import hidden_values, zones
+from orchestrator.authoring.definition import CANVAS
 from orchestrator.machine.next_action import pending_hook
 from orchestrator.snapshots import Children, HistoryEntry, Progress, Run
 from orchestrator_stores.enums import Status
@@ -29,6 +31,8 @@ def _mapping(text: str | None) -> dict[str, Any]:
 def _state(run: RunRow) -> dict[str, Any]:
     state = _mapping(run.state)
     state.pop(zones.STATE_KEY, None)
+    if run.flow.startswith(CANVAS):  # a signature's headers may hold a token, and Flower shows none either
+        state = redaction.mask(state, ("headers",), ())
     return state
 
 

@@ -569,3 +569,9 @@ def test_the_rpc_backend_replies_to_the_caller(persistent):
         node = nodes.Node(id=str(uuid.uuid4()), task="any")
         backend.Mirror(app).complete([node], "SUCCESS", 7, {"reply_to": handles.reply_queue(app, node["id"])})
         assert app.AsyncResult(node["id"]).result == 7
+
+
+def test_the_headers_of_a_signature_are_not_shown(flows, h, say):
+    run = flows.start(say.s("first") | say.s("second").set(headers={"token": "hunter2"}))
+    shown = flows.get(run.id).masked().model_dump_json()
+    assert "second" in shown and "hunter2" not in shown
