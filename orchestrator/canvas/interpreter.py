@@ -87,11 +87,11 @@ class Interpreter:
         reading.check_first_arguments(self._engine.app, chain)
         return self._new_run(CanvasState(chain, queue=queue, priority=priority))
 
-    def replacement(self, canvas: Any, task_id: str, priority: int | None) -> NewRun:
+    def replacement(self, canvas: Any, task_id: str, run: RunRow) -> NewRun:
         """The run that stands in for a spawned task which has replaced itself."""
         chain = reading.read_replacement(self._engine.app, canvas)
         chain = [*chain[:-1], chain[-1] | {"id": task_id}]
-        return self._new_run(CanvasState(chain, priority=priority, parent=task_id))
+        return self._new_run(CanvasState(chain, priority=run.priority, root=run.root_id, parent=task_id))
 
     def _new_run(self, state: CanvasState) -> NewRun:
         return seeds.whole(self._engine, self.definition(seeds.name_of(state.nodes)), state)

@@ -13,9 +13,9 @@ from orchestrator.errors import StepMisuse, UnknownFlow
 from orchestrator.runtime.current import active_step
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.runs.queries import states
 from orchestrator_tasks import headers, serializing, signatures
 from orchestrator_tasks.canvas import reading
-from orchestrator_tasks.canvas.backend import states
 
 TASK_FLOW = "celery.task"
 _PACED = "call at "
@@ -63,9 +63,7 @@ def task_flow(engine: Engine) -> Definition:
             return ctx.reattempt(called.again.after)
         if called.calls.replacement is not None:
             try:
-                return ctx.spawn(
-                    [engine.registry.canvases.replacement(called.calls.replacement, task_id, run.priority)]
-                )
+                return ctx.spawn([engine.registry.canvases.replacement(called.calls.replacement, task_id, run)])
             except (TypeError, ValueError) as error:
                 raise StepMisuse(f"{state.task} cannot be replaced: {error}.") from None
         return ctx.finish(_value_of(engine, state.task, called))

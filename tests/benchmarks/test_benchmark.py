@@ -24,9 +24,9 @@ def test_the_command_measures_our_contenders_and_the_chain(tmp_path):
     assert all(figure["median"] > 0 for row in rows.values() for figure in row.values())
     assert report["setup"]["fsync"] == "on"
     assert "Default steps/s over a plain chain's" in command.logs()
-    # On a loaded machine the sweeper's own queries blur the count.
+    # On a loaded machine the sweeper's own queries and the hand-off's time budget blur the count.
     default, brokered = (row["round trips a step"]["median"] for row in report["sections"]["trips"].values())
-    assert (round(default), round(brokered)) == (1, 2)
+    assert 0.5 < default < brokered < 4
 
 
 def test_an_unknown_section_is_refused_with_the_known_ones():

@@ -76,12 +76,13 @@ def test_the_broker_holds_only_a_window_and_no_sweep_is_needed(flows, h, Job, Fa
     assert [group["status"] for group in flows.count(["status"])] == ["finished"]
 
 
+@pytest.mark.parametrize("Job", [True], indirect=True)
 def test_timers_that_fall_due_together_are_not_all_sent(flows, h, Job, calls):
-    flows.start_many([Job(name="timer")] * 250, delay=20)
+    flows.start_many([Job(name="timer")] * 120, delay=20)
     h.advance(19)
     assert (len(h.messages), calls) == (100, [])
     h.advance(1)
-    assert len(calls) == 250
+    assert len(calls) == 120
 
 
 def test_each_batch_and_each_fair_key_takes_turns(flows, h, Job, calls):

@@ -109,7 +109,9 @@ def take_a_second_click(patch, world):
 )
 def test_a_broken_mechanism_is_caught(world, monkeypatch, sabotage, promises):
     sabotage(monkeypatch.setattr, world)
-    for number in range(1000):
+    # Few schedules leave an event over, so the search for one begins just before the first that does.
+    first = 1050 if sabotage is drop_an_event_that_a_visit_left_over else 0
+    for number in range(first, first + 2000):
         try:
             play_seeded(world, 5, number)
         except Violation as violation:

@@ -174,14 +174,11 @@ def test_a_task_has_its_headers_and_a_retry_that_it_does_not_return(flows, site)
     assert IBAN not in worker_logs(site)
 
 
-def test_a_task_that_replaces_itself_pauses_before_the_replacement_runs(flows, site):
-    run = flows.start(Payout(task="delegate", iban=IBAN))
-    (child,) = eventually(lambda: flows.runs(parent=run.id, status="paused"))
-    flows.cancel(run.id)
-    site.ended(run.id)
+def test_a_task_that_replaces_itself_is_followed_by_its_replacement(flows, site):
+    (run,) = site.ended(flows.start(Payout(task="delegate", iban=IBAN)).id)
 
-    assert "delegate calls self.replace" in child.reason
-    assert [note["what"] for note in site.notes(run.id, None)] == ["delegate"]
+    assert run.status == "finished"
+    assert [note["what"] for note in site.notes(run.id, None)][:2] == ["delegate", "hesitate"]
 
 
 def test_four_workers_share_a_concurrency_of_three(flows, site):

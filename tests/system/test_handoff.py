@@ -82,7 +82,8 @@ def test_a_dead_worker_on_this_machine_is_replaced_before_its_lease_lapses(make_
     assert site.attempts(run_id) == [("hold", "crashed"), ("hold", "done")]
 
 
-def test_what_holds_an_old_snapshot_is_named(site, monkeypatch):
+def test_what_holds_an_old_snapshot_is_named(make_site, redis_server, postgres_server, monkeypatch):
+    site = make_site(redis_server, postgres_server.url)  # no other test's transaction is older
     monkeypatch.setattr(stalls, "OLD_SNAPSHOT", 50)
     with site.sql.connect().execution_options(isolation_level="REPEATABLE READ") as holder:
         pid = holder.scalar(sa.text("SELECT pg_backend_pid()"))

@@ -150,8 +150,12 @@ class Watchdog:
                 wait.quiet = 0
 
     def _ask_about(self, late: list[_Wait]) -> None:
+        began = time.monotonic()
         try:
             with contextlib.closing(self._connect()) as connection:
+                # A server that has only now come back may not have got round to the statements that waited for it.
+                if time.monotonic() - began > 2 * TICK_SECONDS:
+                    time.sleep(2 * TICK_SECONDS)
                 raw = connection.dbapi_connection
                 self._watch_link(Link(drivers.descriptor_of(raw, self._driver)), self._judge, raw, late)
         except Exception as error:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import sqlalchemy as sa
 
+# Every snapshot is as old as the oldest transaction that has written, so among equals that one comes first.
 _OLDEST = sa.text("""
     SELECT holder, behind FROM (
         SELECT format('the session with pid %s (user %s, application %L)', pid, usename, application_name) AS holder,
-               greatest(age(backend_xmin), age(backend_xid)) AS behind
-        FROM pg_stat_activity WHERE datname = current_database() OR datname IS NULL
-        UNION ALL SELECT format('the replication slot %L', slot_name), age(xmin) FROM pg_replication_slots
-        UNION ALL SELECT format('the prepared transaction %L', gid), age(transaction) FROM pg_prepared_xacts
-    ) AS holders WHERE behind >= :least ORDER BY behind DESC LIMIT 1
+               greatest(age(backend_xmin), age(backend_xid)) AS behind, age(backend_xid) AS wrote
+        FROM pg_stat_activity
+        WHERE pid <> pg_backend_pid() AND (datname = current_database() OR datname IS NULL OR backend_xid IS NOT NULL)
+        UNION ALL SELECT format('the replication slot %L', slot_name), age(xmin), NULL FROM pg_replication_slots
+        UNION ALL SELECT format('the prepared transaction %L', gid), age(transaction), age(transaction)
+        FROM pg_prepared_xacts
+    ) AS holders WHERE behind >= :least ORDER BY behind DESC, wrote DESC NULLS LAST LIMIT 1
 """)
 
 

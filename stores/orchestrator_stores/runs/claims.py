@@ -99,12 +99,12 @@ def claim(database: Database, run_id: str, fence: int, claimant: Claimant) -> tu
     The run is None when the message is stale, doubled or early.
     """
     values: dict[str, Any] = {"run": run_id, "old_fence": fence, **claimant.values()}
-    if database.clock:
-        values["now"] = database.clock()
-    if database.is_postgres:
-        row = database.first_row(_for_message(not database.clock, True), values)
+    if database.is_postgres and not database.clock:
+        row = database.first_row(_for_message(True, True), values)
     else:
         with database.transaction() as connection:
+            if database.clock:  # only now, since the wait for SQLite's lock may have been long
+                values["now"] = database.clock()
             won = connection.execute(_for_message(not database.clock, False), values).rowcount
             row = connection.execute(_READ, {"run": run_id}).first() if won else None
     if row is None:
