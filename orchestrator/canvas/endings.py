@@ -16,9 +16,9 @@ from orchestrator.runtime.observers import Observer
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints, lineage, queries
-from orchestrator_stores.runs.queries import states
 from orchestrator_tasks import serializing
 from orchestrator_tasks.canvas import backend, nodes
+from orchestrator_tasks.canvas.backend import states
 
 
 class _Ended(NamedTuple):

@@ -15,9 +15,9 @@ from orchestrator.errors import StepMisuse
 from orchestrator.runtime.engine import log
 from orchestrator.runtime.outages import retry_during_outage
 from orchestrator_stores import workers
-from orchestrator_stores.runs.queries import states
 from orchestrator_tasks import serializing
 from orchestrator_tasks.canvas import backend, remote
+from orchestrator_tasks.canvas.backend import states
 
 _REMEMBERED = timedelta(hours=1)
 _AFTER_OUTAGE = 2.0

@@ -14,9 +14,9 @@ from orchestrator.canvas.state import Failure, fetch_next, put_away
 from orchestrator.errors import StepMisuse
 from orchestrator.runtime.current import outside_steps
 from orchestrator.runtime.faults import error_info
-from orchestrator_stores.runs.queries import states
 from orchestrator_tasks import serializing, signatures
 from orchestrator_tasks.canvas import backend, nodes, reading, requests
+from orchestrator_tasks.canvas.backend import states
 from orchestrator_tasks.canvas.handles import Sent
 from orchestrator_tasks.canvas.nodes import Node
 from orchestrator_tasks.carriers import surroundings

@@ -13,9 +13,9 @@ from orchestrator.errors import StepMisuse, UnknownFlow
 from orchestrator.runtime.current import active_step
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.runs.queries import states
 from orchestrator_tasks import headers, serializing, signatures
 from orchestrator_tasks.canvas import reading
+from orchestrator_tasks.canvas.backend import states
 
 TASK_FLOW = "celery.task"
 _PACED = "call at "
