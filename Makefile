@@ -27,7 +27,8 @@ ifeq ($(FULL),1)
 ON_WORKERS := tests/system tests/chaos tests/worker/test_task_children.py
 else
 ON_WORKERS := tests/system/test_headers.py tests/system/test_celery_settings.py tests/system/test_embedded.py \
-	tests/system/test_platforms.py::test_pools_and_databases tests/worker/test_task_children.py
+	tests/system/test_platforms.py::test_pools_and_databases tests/worker/test_task_children.py \
+	tests/canvas/test_on_workers.py
 endif
 test-old-celery: $(VENV)/.dev $(VENV)/old-celery
 	FULL= PYTHONPATH=$(abspath $(VENV)/old-celery) $(BIN)/python -m pytest -n 4 --dist worksteal $(or $(ARGS),$(ON_WORKERS))

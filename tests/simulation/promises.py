@@ -99,6 +99,8 @@ def _check_compensations(audit, row, story):
         return
     effects = [call for call in story.calls if call.hook in ("body", "on_enter") and call.result != "skip"]
     newest_first = dict.fromkeys(call.step for call in sorted(effects, key=lambda call: -call.fence))
+    # A restart makes a spawn again without calling its step, whose effects it has then taken over.
+    newest_first |= dict.fromkeys(entry.step for entry in story.entries if entry.outcome == "spawned")
     due = [step for step in newest_first if "compensate" in audit.spec(row.id, step).hooks]
     missed = [step for step in due if step not in undone and not _skipped(story, step, "compensate")]
     audit.expect(not missed and len(set(undone)) == len(undone), "compensation", row, "undid", undone, "of", due)

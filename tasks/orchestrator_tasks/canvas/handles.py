@@ -120,7 +120,7 @@ def result_of(app: Celery, chain: Sequence[Node]) -> Any:
 class _LazyBarrier(barrier):  # type: ignore[misc]
     """Celery's own subscribes to each member at once, so that a start would need the result backend.
 
-    This one does so when it is finalized, as a `GroupResult` does before it waits.
+    This one does so when it is finalized, which is just before a wait.
     """
 
     def __init__(self, members: Sequence[Any]) -> None:
@@ -137,7 +137,11 @@ class _LazyBarrier(barrier):  # type: ignore[misc]
 def _group_result(app: Celery, group_id: str, members: list[Any], parent: Any) -> Any:
     all_ready = _LazyBarrier(members)
     result = app.GroupResult(group_id, members, parent=parent, ready_barrier=all_ready)
-    on_ready = result.on_ready
+    on_ready, plain_iter_native = result.on_ready, result.iter_native
+
+    def iter_native(*args: Any, **options: Any) -> Any:
+        all_ready.finalize()  # Celery 5.4 does not
+        return plain_iter_native(*args, **options)
 
     def then(callback: Any, on_error: Any = None, weak: bool = False) -> Any:
         """A group around this one waits for it this way too."""
@@ -148,7 +152,7 @@ def _group_result(app: Celery, group_id: str, members: list[Any], parent: Any) -
                 member.ready()
         return promised
 
-    result.then = then
+    result.then, result.iter_native = then, iter_native
     return result
 
 
