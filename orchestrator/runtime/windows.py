@@ -17,7 +17,7 @@ from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import backlog
 from orchestrator_stores.workers import WorkerRow
 
-_COUNTDOWNS = 100  # the fewest that a window may hold besides its due messages
+_COUNTDOWNS = 32  # the fewest that a window may hold besides its due messages
 _WORKERS_TRUSTED_FOR = timedelta(seconds=3)
 # One process's estimate of the database's time may be a little behind another's.
 CLOCK_SLACK = timedelta(seconds=0.05)

@@ -78,11 +78,11 @@ def test_the_broker_holds_only_a_window_and_no_sweep_is_needed(flows, h, Job, Fa
 
 @pytest.mark.parametrize("Job", [True], indirect=True)
 def test_timers_that_fall_due_together_are_not_all_sent(flows, h, Job, calls):
-    flows.start_many([Job(name="timer")] * 120, delay=20)
+    flows.start_many([Job(name="timer")] * 50, delay=20)
     h.advance(19)
-    assert (len(h.messages), calls) == (100, [])
+    assert (len(h.messages), calls) == (32, [])
     h.advance(1)
-    assert len(calls) == 120
+    assert len(calls) == 50
 
 
 def test_each_batch_and_each_fair_key_takes_turns(flows, h, Job, calls):
