@@ -43,18 +43,17 @@ def reserve(engine: Engine, runs: Sequence[RunRow]) -> list[RunRow]:
     return due.mark_sent(engine.database, runs, lambda run: resend_time(run, now, engine.settings))
 
 
-def refill(engine: Engine, run: RunRow, *, from_backlog: bool = True, in_worker: bool = False) -> int:
-    """Count this run's window, and send as much of its backlog as there is room for. Returns how many that was."""
+def refill(engine: Engine, run: RunRow, *, from_backlog: bool = True, in_worker: bool = False) -> None:
+    """Count this run's window, and send as much of its backlog as there is room for."""
     if not engine.environment.reaches_workers:
-        return 0
+        return
     try:
         chosen = engine.environment.windows.next_to_send(engine.database, run, from_backlog=from_backlog)
         found = reserve(engine, chosen)
     except DatabaseUnavailable as error:
         log_unexpected(engine, f"send the backlog of the queue {run.queue!r}", error)
-        return 0
+        return
     send(engine, found, in_worker=in_worker)
-    return len(found)
 
 
 def announce(engine: Engine, transition: Transition, *, in_worker: bool = False) -> None:

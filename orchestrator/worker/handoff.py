@@ -35,20 +35,15 @@ class HandOff:
         """
         before, run = transition.before, transition.run
         goes_on_here = (run.status, run.due_at, run.queue) == (Status.READY, run.updated_at, before.queue)
-        if definition is None or not self._may_go_on(definition):
-            self._place_message(run, goes_on_here)
-            return None
-        # The pool times the message as a whole, so all its attempts must have the same limit.
-        spec = definition.find(before.step)
+        # The pool times the message as a whole, so all its attempts must have the same limit. A deploy may change it.
+        spec = definition.find(before.step) if definition else None
         timeout = (spec and spec.timeout) or before.options.overrides.timeout
-        if timeout not in (None, self._claimant.timeout):  # a deploy has changed it
-            self._place_message(run, goes_on_here)
-            return None
-        if goes_on_here and run.timeout == timeout:
+        may_go_on = definition is not None and self._may_go_on(definition) and timeout in (None, self._claimant.timeout)
+        if may_go_on and goes_on_here and run.timeout == timeout:
             claim_next_step(transition, now, self._engine.rules, str(uuid4()), self._claimant.timeout)
             return None
         self._place_message(run, goes_on_here)
-        if not self.has_backlog or transition.children or self._windows.is_crowded(before):
+        if not may_go_on or not self.has_backlog or transition.children or self._windows.is_crowded(before):
             return None
         return Turn(self._claimant, before, timeout, self._windows.last_place(before), str(uuid4()), now)
 
