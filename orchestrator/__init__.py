@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from orchestrator.runtime.observers import RunEvent as RunEvent
     from orchestrator.snapshots import HistoryEntry as HistoryEntry
     from orchestrator.snapshots import Run as Run
+    from orchestrator.snapshots import RunUpdate as RunUpdate
     from orchestrator.worker.context import StepContext as StepContext
     from orchestrator_stores.enums import Status as Status
 
@@ -37,7 +38,7 @@ _EXPORTS = {
     "authoring.options": "Event Limit Retry Signal",
     "redaction": "Redacted",
     "authoring.results": "ChildResult StepResult",
-    "snapshots": "HistoryEntry Run Status",
+    "snapshots": "HistoryEntry Run RunUpdate Status",
     "authoring.steps": "step",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

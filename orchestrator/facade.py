@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime, tzinfo
 from functools import cache, cached_property, partial
@@ -21,7 +21,7 @@ from orchestrator.authoring.definition import PIPELINE, Definition
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.timetables import Schedule, timetable
 from orchestrator.canvas.interpreter import Interpreter
-from orchestrator.client import actions, admin, reading, signalling, starting
+from orchestrator.client import actions, admin, erasing, reading, signalling, starting, streams
 from orchestrator.client.reading import Filters
 from orchestrator.client.targets import RunTarget
 from orchestrator.client.views import snapshot
@@ -39,7 +39,7 @@ from orchestrator.runtime.observers import Listening, RunEvent
 from orchestrator.runtime.sqlalchemy_integration import SqlAlchemyIntegration
 from orchestrator.runtime.transactions import implied_session
 from orchestrator.settings import read_settings
-from orchestrator.snapshots import HistoryEntry, Run
+from orchestrator.snapshots import HistoryEntry, Run, RunUpdate
 from orchestrator.worker.children import TASK_FLOW, task_flow
 from orchestrator.worker.executor import execute
 from orchestrator_stores import pipelines as saved_pipelines
@@ -326,6 +326,14 @@ class Orchestrator:
         """Wait for a run's result. Raises `RunFailed`, `RunCancelled`, `RunPaused` or `TimeoutError`."""
         return reading.result(self.engine, id, timeout)
 
+    def watch(self, id: str, after: str | None = None, timeout: Duration | None = None) -> Iterator[RunUpdate]:
+        """Yield what a run emits and does until it ends. `after` is the `cursor` of the last update that was seen.
+
+        >>> for update in flows.watch(run.id):
+        ...     print(update.kind, update.value)
+        """
+        return streams.watch(self.engine, id, after, timeout)
+
     def dump(self, limit: int = 1000) -> dict[str, Any]:
         """Definitions, schedules, workers, counts and the newest live runs, as JSON values. It holds no state."""
         return dump.dump(self.engine, limit)
@@ -394,6 +402,19 @@ class Orchestrator:
     def prune(self, older_than: Duration, *, dry_run: bool = False) -> int:
         """Delete runs that ended at least this long ago, with their history, and return how many."""
         return admin.prune(self.engine, seconds(older_than, "older_than"), dry_run)
+
+    def erase(
+        self,
+        id: str | None = None,
+        *,
+        hero: Any = None,
+        key: Any = None,
+        dry_run: bool = False,
+        force: bool = False,
+        session: Any = None,
+    ) -> int:
+        """Delete these runs and all that holds their data, and return how many. Live ones need `force`."""
+        return erasing.erase(self.engine, id, hero, key, dry_run, force, session)
 
     def migrate(self) -> None:
         """Create or upgrade the tables. Safe from several processes at once."""

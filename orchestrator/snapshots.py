@@ -119,3 +119,12 @@ class HistoryEntry(BaseModel):
     task_id: str | None
     started_at: datetime | None
     ended_at: datetime | None
+
+
+class RunUpdate(NamedTuple):
+    """One item of `flows.watch`. `kind` is "emit", "step", "retry", "paused" or "ended"."""
+
+    cursor: str
+    kind: str
+    step: str
+    value: Any

@@ -23,6 +23,7 @@ from orchestrator.runtime.current import ActiveStep
 from orchestrator.runtime.event_loop import off_loop
 from orchestrator.runtime.outages import retry_during_outage
 from orchestrator.validation import one_of, whole
+from orchestrator.worker import emitting
 from orchestrator.worker.child_results import child_results
 from orchestrator.worker.children import seed_of
 from orchestrator_stores.engine_state import End
@@ -141,6 +142,10 @@ class StepContext:
     def record(self, output: Any) -> None:
         """Keep a value in this attempt's history entry, as its `output`."""
         self._active.output = self._engine.bounds.encode(output, f"The output of {self._where}")
+
+    def emit(self, value: Any) -> None:
+        """Append a JSON value to the run's stream at once, for `flows.watch`."""
+        emitting.emit(self._active, value)
 
     def done(self) -> StepResult:
         """Go to the next step, or finish after the last. Returning nothing does the same."""

@@ -87,6 +87,7 @@ class RunRow:
     turn_key: str | None = None  # a digest of whatever it takes turns by
     backlog: str | None = None  # its place in the backlog, while it is due and has no message
 
+    handler_digest: str | None = None  # of the events that its handlers listened for when it subscribed
     attempts: AttemptState = field(default_factory=AttemptState)
     wait: WaitState = field(default_factory=WaitState)
     control: ControlState = field(default_factory=ControlState)

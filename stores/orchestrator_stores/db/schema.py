@@ -91,6 +91,7 @@ runs = _table(
     sa.Column("fair_key", Name),
     sa.Column("turn_key", ascii_id(16)),
     sa.Column("backlog", ascii_id(32)),
+    sa.Column("handler_digest", ascii_id(16)),
     sa.CheckConstraint(
         "(status IN ('ready', 'running', 'waiting', 'paused') AND ended_at IS NULL) "
         "OR (status IN ('finished', 'failed', 'cancelled') AND ended_at IS NOT NULL)",
@@ -153,6 +154,8 @@ inbox = _table(
     sa.Column("sender", Name),
     sa.Column("payload_info", json_text()),
     sa.Column("event_id", sa.BigInteger),  # of the keyed event that this is a copy of
+    sa.Column("asked", sa.Boolean),  # its sender waits for the reply
+    sa.Column("reply", json_text()),
     _sparse("inbox_event", "run_id", "event_id", where="event_id"),
     sa.Index("orchestrator_inbox_run", "run_id", "state", "delivery", "id"),
     _sparse("inbox_pending", "pending_since", where="pending_since"),
@@ -196,6 +199,39 @@ starts = _table(
     sa.Column("dedupe", ascii_id(64), primary_key=True),
     sa.Column("run_id", ascii_id(), nullable=False),
     sa.Index("orchestrator_starts_run", "run_id"),
+)
+
+# The latest start of each debounced run that has not begun.
+debounces = _table(
+    "debounces",
+    sa.Column("token", ascii_id(64), primary_key=True),
+    sa.Column("run_id", ascii_id(), nullable=False),
+    sa.Column("version", sa.Integer, nullable=False),
+    sa.Column("state", json_text(), nullable=False),
+    sa.Column("context", json_text()),
+    sa.Column("hidden", json_text()),
+    sa.Column("due_at", Instant, nullable=False),
+    sa.Column("latest_at", Instant),  # by the first start's `max_wait`
+    sa.Index("orchestrator_debounces_run", "run_id"),
+)
+
+# What steps have emitted.
+streams = _table(
+    "streams",
+    sa.Column("run_id", ascii_id(), primary_key=True),
+    sa.Column("position", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("after_entry", sa.BigInteger, nullable=False),  # the id of the run's newest history entry at the time
+    sa.Column("step", Name, nullable=False),
+    sa.Column("value", json_text(), nullable=False),
+)
+
+# What workers have stored about their flows, for processes that lack the code.
+flows = _table(
+    "flows",
+    sa.Column("name", Name, primary_key=True),
+    sa.Column("version", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("description", json_text(), nullable=False),
+    sa.Column("stored_at", Instant, nullable=False),
 )
 
 # The later nodes of a long canvas.
@@ -253,6 +289,7 @@ schedules = _table(
     sa.Column("skips", sa.Integer, nullable=False),
     sa.Column("last_skipped_at", Instant),
     sa.Column("error", long_text()),
+    sa.Column("description", json_text()),  # for processes that lack the code
 )
 
 pipelines = _table(

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from orchestrator_stores.db.database import Database
-from orchestrator_stores.db.schema import canvas_pages, events, history, inbox, runs, starts
+from orchestrator_stores.db.schema import canvas_pages, debounces, events, history, inbox, runs, starts, streams
 from orchestrator_stores.messages.events import needed_since
 from orchestrator_stores.messages.inbox import UNDELIVERED
 
@@ -65,8 +65,8 @@ def prune(database: Database, before: datetime, at_most: int | None = None) -> i
             ids = connection.execute(free).scalars().all()
             connection.execute(history.delete().where(history.c.run_id.in_(ids)))
             connection.execute(inbox.delete().where(inbox.c.run_id.in_(ids), ~UNDELIVERED))
-            connection.execute(starts.delete().where(starts.c.run_id.in_(ids)))
-            connection.execute(canvas_pages.delete().where(canvas_pages.c.run_id.in_(ids)))
+            for table in (starts, debounces, streams, canvas_pages):
+                connection.execute(table.delete().where(table.c.run_id.in_(ids)))
             deleted += connection.execute(runs.delete().where(runs.c.id.in_(ids))).rowcount
         if at_most is not None and deleted >= at_most:
             break

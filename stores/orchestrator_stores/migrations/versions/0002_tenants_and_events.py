@@ -39,10 +39,16 @@ def upgrade() -> None:
         sa.Column("fair_key", Name),
         sa.Column("turn_key", ascii_id(16)),
         sa.Column("backlog", ascii_id(32)),
+        sa.Column("handler_digest", ascii_id(16)),
     )
     _sparse_index("runs", "backlog", ["backlog", "send_at", "id"], where="send_at")
     _add(
-        "inbox", sa.Column("sender", Name), sa.Column("payload_info", json_text()), sa.Column("event_id", sa.BigInteger)
+        "inbox",
+        sa.Column("sender", Name),
+        sa.Column("payload_info", json_text()),
+        sa.Column("event_id", sa.BigInteger),
+        sa.Column("asked", sa.Boolean),
+        sa.Column("reply", json_text()),
     )
     _sparse_index("inbox", "event", ["run_id", "event_id"], where="event_id")
     _add(
@@ -60,6 +66,34 @@ def upgrade() -> None:
         sa.Column("run_id", ascii_id(), nullable=False),
     )
     op.create_index("orchestrator_starts_run", "orchestrator_starts", ["run_id"])
+    _table(
+        "debounces",
+        sa.Column("token", ascii_id(64), primary_key=True),
+        sa.Column("run_id", ascii_id(), nullable=False),
+        sa.Column("version", sa.Integer, nullable=False),
+        sa.Column("state", json_text(), nullable=False),
+        sa.Column("context", json_text()),
+        sa.Column("hidden", json_text()),
+        sa.Column("due_at", Instant, nullable=False),
+        sa.Column("latest_at", Instant),
+    )
+    op.create_index("orchestrator_debounces_run", "orchestrator_debounces", ["run_id"])
+    _table(
+        "streams",
+        sa.Column("run_id", ascii_id(), primary_key=True),
+        sa.Column("position", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("after_entry", sa.BigInteger, nullable=False),
+        sa.Column("step", Name, nullable=False),
+        sa.Column("value", json_text(), nullable=False),
+    )
+    _table(
+        "flows",
+        sa.Column("name", Name, primary_key=True),
+        sa.Column("version", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("description", json_text(), nullable=False),
+        sa.Column("stored_at", Instant, nullable=False),
+    )
+    _add("schedules", sa.Column("description", json_text()))
     _table(
         "canvas_pages",
         sa.Column("id", ascii_id(), primary_key=True),
