@@ -24,6 +24,7 @@ class ScheduleRow:
     skips: int = 0
     last_skipped_at: datetime | None = None
     error: str | None = None
+    description: str | None = None
 
 
 @contextmanager
