@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 from celery import Celery
 from celery.canvas import Signature
 
+from orchestrator.async_calls import AsyncCalls
 from orchestrator.authoring.compiler import compile_flow, refuse_conflicting_limits
 from orchestrator.authoring.definition import PIPELINE, Definition
 from orchestrator.authoring.flow import Flow
@@ -37,7 +38,6 @@ from orchestrator.runtime.integration import Integration
 from orchestrator.runtime.live import Live
 from orchestrator.runtime.observers import Listening, RunEvent
 from orchestrator.runtime.sqlalchemy_integration import SqlAlchemyIntegration
-from orchestrator.runtime.transactions import implied_session
 from orchestrator.settings import read_settings
 from orchestrator.snapshots import HistoryEntry, Run, RunUpdate
 from orchestrator.worker.children import TASK_FLOW, task_flow
@@ -52,14 +52,13 @@ if TYPE_CHECKING:
     from orchestrator.pipelines import Handlers
     from orchestrator.pipelines.catalog import Pipelines
 
-T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 F = TypeVar("F", bound=Flow)
 Listener = TypeVar("Listener", bound=Callable[[RunEvent], Any])
 OnDuplicate = Literal["reject", "ignore", "replace", "allow"]
 
 
-class Orchestrator:
+class Orchestrator(AsyncCalls):
     """Durable flows on a Celery application. It connects to nothing until it is used.
 
     >>> flows = Orchestrator(app, "postgresql://localhost/shop")   # a URL or a SQLAlchemy Engine
@@ -270,25 +269,6 @@ class Orchestrator:
         >>> flows.publish("payment.settled", body, key=body["charge_id"], dedupe=body["event_id"])
         """
         return signalling.publish(self.engine, name, payload, key, dedupe, session)
-
-    async def astart(self, flow: Flow | Signature | str, **options: Any) -> Run:
-        """`start` for async callers. Its `session` may be an AsyncSession."""
-        return await self._call_async(partial(self.start, flow), options)
-
-    async def asignal(self, id: str, name: str, payload: Any = None, **options: Any) -> bool:
-        """`signal` for async callers."""
-        return await self._call_async(partial(self.signal, id, name, payload), options)
-
-    async def apublish(self, name: str, payload: Any = None, **options: Any) -> bool:
-        """`publish` for async callers."""
-        return await self._call_async(partial(self.publish, name, payload), options)
-
-    async def _call_async(self, call: Callable[..., T], options: dict[str, Any]) -> T:
-        session = options.pop("session", None)
-        hero = options.get("hero")
-        if session is None and self.engine.integration.session_of(hero) is None:
-            session = implied_session(self.engine, None)
-        return await self.engine.integration.call_async(lambda sync: call(session=sync, **options), session, hero)
 
     # Reading.
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import threading
-import time
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, TypedDict
 from uuid import UUID
 
 from orchestrator import validation
+from orchestrator.client import waiting
 from orchestrator.client.views import history_entry, snapshot, with_current_entry
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import InvalidInput, RunCancelled, RunFailed, RunNotFound, RunPaused, nearest
@@ -22,8 +21,8 @@ from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.transactions import UnitOfWork, started_here, viewing
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.validation import one_of, whole
+from orchestrator_stores.application.callers import off_the_loop
 from orchestrator_stores.enums import InboxKind, Status
-from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints, queries
@@ -81,7 +80,7 @@ def get(engine: Engine, run_id: Any, session: Any = None) -> Run:
 
 
 def snapshots(engine: Engine, runs: Sequence[RunRow]) -> list[Run]:
-    stalls.explain_on_reading(engine, runs)
+    off_the_loop(lambda: stalls.explain_on_reading(engine, runs))
     known = engine.registry.flows
     return [snapshot(run, known[run.flow].redacted if run.flow in known else ()) for run in runs]
 
@@ -98,7 +97,7 @@ def to_filter(engine: Engine, given: Filters) -> queries.RunFilter:
     if isinstance(since, datetime) and since.utcoffset() is None:
         raise InvalidInput("since is a datetime without a time zone. Give it a tzinfo, such as UTC.")
     if since is not None and not isinstance(since, datetime):
-        since = engine.database.now() - timedelta(seconds=seconds(since, "since"))
+        since = off_the_loop(engine.database.now) - timedelta(seconds=seconds(since, "since"))
     hero = None if given.get("hero") is None else engine.integration.identify(given["hero"])
     texts: dict[str, Any] = {
         "flow": engine.registry.of_class(flow).name if isinstance(flow, type) else flow,
@@ -149,32 +148,52 @@ def history(
     return found if len(found) == limit else with_current_entry(run, found)
 
 
-def _wait_until_stopped(engine: Engine, run_id: str, timeout: float) -> RunRow:
-    began, woken = time.monotonic(), threading.Event()
-    with engine.database.notifications.subscribed(run_id, woken.set):
-        run = load(engine, run_id, state=False)
-        while not run.status.ended and run.status is not Status.PAUSED:
-            waited = time.monotonic() - began
-            if waited >= timeout:
-                late = snapshots(engine, [load(engine, run_id)])[0].masked()
-                raise TimeoutError(f"Run {run.id} is still {run.status} at {run.step}. {late.reason or ''}".strip())
-            engine.environment.wait_for_run(run, woken, waited, timeout - waited)
-            woken.clear()
-            with contextlib.suppress(DatabaseUnavailable):
-                run = load(engine, run_id, state=False)
-    return run
+def patience(timeout: Duration | None) -> float:
+    return math.inf if timeout is None else seconds(timeout, "timeout")
+
+
+def timed_out(engine: Engine, run_id: str) -> TimeoutError:
+    """The error for a wait that is over. It says where the run is, and why."""
+    run = snapshots(engine, [load(engine, run_id)])[0].masked()
+    parts = (f"Run {run.id} is still {run.status} at {run.step}.", run.reason, engine.environment.timeout_advice)
+    return TimeoutError(" ".join(part for part in parts if part))
+
+
+def refuse_uncommitted(engine: Engine, run_id: str) -> None:
+    if started_here(engine, run_id):
+        raise RunNotFound(f"Run {run_id} cannot begin until its start is committed. Wait for it after that.")
 
 
 def result(engine: Engine, run_id: Any, timeout: Duration | None) -> Any:
-    patience = math.inf if timeout is None else seconds(timeout, "timeout")
-    if started_here(engine, run_id_of(run_id)):
-        raise RunNotFound(f"Run {run_id_of(run_id)} cannot begin until its start is committed. Wait for it after that.")
-    run = _wait_until_stopped(engine, run_id_of(run_id), patience)
-    final = snapshots(engine, [load(engine, run_id)])[0]
+    run_id = run_id_of(run_id)
+    run = waiting.until(engine, run_id, partial(_if_stopped, engine, run_id), patience(timeout), strict=True)
+    if run is None:
+        raise timed_out(engine, run_id)
+    return _result_of(run)
+
+
+async def aresult(engine: Engine, run_id: Any, timeout: Duration | None) -> Any:
+    run_id = run_id_of(run_id)
+    run = await waiting.auntil(engine, run_id, partial(_if_stopped, engine, run_id), patience(timeout), strict=True)
+    if run is None:
+        raise await waiting.aread(engine, partial(timed_out, engine, run_id))
+    return _result_of(run)
+
+
+def _if_stopped(engine: Engine, run_id: str) -> Run | None:
+    refuse_uncommitted(engine, run_id)
+    # The state may be large, so it is read only at the end. By then a paused run may have been resumed.
+    for state in (False, True):
+        run = load(engine, run_id, state=state)
+        if not run.status.ended and run.status is not Status.PAUSED:
+            return None
+    return snapshots(engine, [run])[0]
+
+
+def _result_of(run: Run) -> Any:
     if run.status is Status.FINISHED:
-        return final.result
+        return run.result
     error = {Status.FAILED: RunFailed, Status.CANCELLED: RunCancelled, Status.PAUSED: RunPaused}[run.status]
     raise error(
-        f"Run {run.id} of {run.flow} {'has' if error is RunFailed else 'is'} {run.status}: {final.masked().reason}",
-        final,
+        f"Run {run.id} of {run.flow} {'has' if error is RunFailed else 'is'} {run.status}: {run.masked().reason}", run
     )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
 
+from orchestrator.runtime.integration import Integration
+from orchestrator.runtime.polling import Waiter
 from orchestrator.runtime.windows import Windows
-from orchestrator_stores.records import RunRow
 from orchestrator_stores.workers import WorkerRow
 from orchestrator_tasks.messages import Probe, StepMessage
+
+T = TypeVar("T")
 
 
 class MessageSender(Protocol):
@@ -27,6 +30,7 @@ class Environment(Protocol):
     sender: MessageSender
     windows: Windows
     reaches_workers: bool  # whether a message that is sent from this process can reach a worker
+    timeout_advice: str  # what to tell a caller whose wait for a run has timed out
 
     def hands_off(self, express: bool | None) -> bool:
         """Whether a worker goes on to a flow's next attempt itself. `express` is what the flow says, if anything."""
@@ -34,8 +38,17 @@ class Environment(Protocol):
     def is_eager(self) -> bool:
         """True if the application runs its tasks where they are called, and so may have no worker for a run."""
 
-    def wait_for_run(self, run: RunRow, woken: threading.Event, waited: float, left: float) -> None:
-        """Return once `woken` is set or it is time to poll, and within `left` seconds. The caller has `waited`."""
+    def patience(self, timeout: float) -> float:
+        """How many seconds a caller that gave this timeout waits for a run."""
+
+    def subscribed(self, waiter: Waiter) -> AbstractContextManager[None]:
+        """Wake the waiter whenever its run may have changed, for the length of the block."""
+
+    async def read_for_waiter(self, integration: Integration, read: Callable[[], T]) -> T:
+        """Make a blocking read for a caller that waits on an event loop."""
+
+    def run_until(self, done: Callable[[], bool]) -> None:
+        """Where no worker does so, run due messages until `done()` or until none is due."""
 
     def wait_for_leases(self) -> None:
         """Return once every living worker has had time to renew its lease."""

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
 from orchestrator.runtime import stalls
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.environment import MessageSender
+from orchestrator.runtime.integration import Integration
+from orchestrator.runtime.polling import Poller, Waiter
 from orchestrator.runtime.windows import Windows
-from orchestrator_stores.records import RunRow
+from orchestrator_stores.db.notifications import Notifications
 from orchestrator_stores.workers import WorkerRow
 from orchestrator_tasks.publisher import Publisher
 
+T = TypeVar("T")
+
 
 class Live:
+    timeout_advice = ""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.sender: MessageSender = Publisher(engine.app, engine.observers.publish_failed, engine.private_queue)
         self.windows = Windows(smallest=16)
         self.reaches_workers = engine.private_queue is None
+        self._pollers: dict[Notifications, Poller] = {}
 
     def hands_off(self, express: bool | None) -> bool:
         return self._engine.settings.express if express is None else express
@@ -28,11 +38,23 @@ class Live:
     def is_eager(self) -> bool:
         return bool(self._engine.app.conf.task_always_eager)
 
-    def wait_for_run(self, run: RunRow, woken: threading.Event, waited: float, left: float) -> None:
-        if run.parent_id is None and self._engine.database.notifications.listen():
-            woken.wait(min(0.1 + waited / 5, 1.0, left))
-        else:
-            woken.wait(min(0.005 + waited / 20, 0.25, left))
+    def patience(self, timeout: float) -> float:
+        return timeout
+
+    def subscribed(self, waiter: Waiter) -> AbstractContextManager[None]:
+        return self._poller().subscribed(waiter)
+
+    async def read_for_waiter(self, integration: Integration, read: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._poller().submit(read))
+
+    def _poller(self) -> Poller:
+        database = self._engine.database
+        # A forked process has notifications of its own, and none of its parent's threads.
+        poller = self._pollers.get(database.notifications)
+        return poller or self._pollers.setdefault(database.notifications, Poller(database))
+
+    def run_until(self, done: Callable[[], bool]) -> None:
+        pass
 
     def wait_for_leases(self) -> None:
         time.sleep(2 * self._engine.settings.heartbeat + 1)

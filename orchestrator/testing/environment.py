@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
 
 from orchestrator.runtime.environment import MessageSender
+from orchestrator.runtime.integration import Integration
+from orchestrator.runtime.polling import Waiter
 from orchestrator.runtime.windows import Windows
 from orchestrator.worker.attempt import ProcessDeath
-from orchestrator_stores.records import RunRow
 from orchestrator_stores.workers import WorkerRow
+
+T = TypeVar("T")
 
 
 class Manual:
     """With `crashes_next_step` set, the next step dies before its checkpoint."""
 
-    def __init__(self, sender: MessageSender) -> None:
+    timeout_advice = "In a test, only the harness moves it. Call drain or speedrun first."
+
+    def __init__(self, sender: MessageSender, drain: Callable[[Callable[[], bool]], None] | None = None) -> None:
+        self._drain = drain
         self.sender = sender
         self.windows = Windows(smallest=10**8)
         self.reaches_workers = True
@@ -28,10 +35,19 @@ class Manual:
     def is_eager(self) -> bool:
         return False
 
-    def wait_for_run(self, run: RunRow, woken: threading.Event, waited: float, left: float) -> None:
-        raise TimeoutError(
-            f"Run {run.id} is {run.status}, and only the harness moves it. Call drain or speedrun first."
-        )
+    def patience(self, timeout: float) -> float:
+        return 0.0
+
+    def subscribed(self, waiter: Waiter) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    async def read_for_waiter(self, integration: Integration, read: Callable[[], T]) -> T:
+        """Where the test's other calls are made, since under Django only that connection sees its rows."""
+        return await integration.call_async(lambda _: read(), None)
+
+    def run_until(self, done: Callable[[], bool]) -> None:
+        if self._drain:
+            self._drain(done)
 
     def wait_for_leases(self) -> None:
         pass

@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import itertools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
@@ -60,7 +60,7 @@ class Harness:
         self.events: list[RunEvent] = []
         self.errors: list[BaseException] = []
         self._engine = flows.engine
-        self._environment = Manual(self)
+        self._environment = Manual(self, self._drain_until)
         self._target = database
         self._max_ticks = max_ticks
         self._ticks = 0
@@ -182,8 +182,12 @@ class Harness:
     def _has_due(self) -> bool:
         return bool(self._queue) and self._queue[0][0] <= self.now
 
-    def _drain(self) -> None:
-        while self.tick():
+    def _drain_until(self, done: Callable[[], bool]) -> None:
+        self._ticks = 0
+        self._drain(done)
+
+    def _drain(self, done: Callable[[], bool] = lambda: False) -> None:
+        while self.tick() and not done():
             self._ticks += 1
             if self._ticks > self._max_ticks:
                 raise AssertionError(

@@ -26,6 +26,11 @@ _LISTEN_FOR = 5.0  # seconds after the last waiter has left
 _TRY_AGAIN_AFTER = 10.0
 
 
+def stream_of(run_id: str) -> str:
+    """Stands for a run's id in notifications of what it emits, which only its watchers want."""
+    return f"{run_id}/stream"
+
+
 class _Server(Protocol):
     def checkout(self) -> sa.Connection: ...
 
@@ -75,6 +80,10 @@ class Notifications:
                 thread = self._thread = threading.Thread(target=self._run, name="orchestrator-listener", daemon=True)
         if thread:
             thread.start()  # this lets other greenlets run, and the lock may be older than gevent's patches
+        return self._listening
+
+    @property
+    def listening(self) -> bool:
         return self._listening
 
     def close(self) -> None:
