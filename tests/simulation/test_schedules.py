@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
 from orchestrator.machine import inbox
+from tests.simulation import batches, promises
 from tests.simulation.__main__ import main
 from tests.simulation.schedule import play, play_seeded, trace
 from tests.simulation.world import Violation, World
@@ -73,3 +74,23 @@ def test_the_command_prints_how_to_replay_a_violation(monkeypatch):
     replayed = CliRunner().invoke(main, command.split()[3:])
     assert replayed.exit_code == 1
     assert "VIOLATION" in replayed.output
+
+
+def test_several_processes_play_the_same_schedules_as_one(monkeypatch):
+    def printed(processes):
+        result = CliRunner().invoke(main, ["--schedules", "12", "--first", "5", "--processes", processes])
+        assert result.exit_code == 0, result.output
+        return result.output.rpartition(",")[0]
+
+    monkeypatch.setattr(batches, "_BATCH", 5)
+    alone = printed("1")
+    assert "12 schedules of seed 1" in alone
+    assert printed("2") == alone
+
+
+def test_the_command_goes_on_past_an_error_in_the_audit_and_lists_each(monkeypatch):
+    monkeypatch.setattr(promises, "check_end", lambda world: 1 / 0)
+    result = CliRunner().invoke(main, ["--schedules", "3", "--first", "7"])
+    assert result.exit_code == 1
+    assert result.output.count("ZeroDivisionError") == 3
+    assert "Broken in schedules 7 8 9" in result.output

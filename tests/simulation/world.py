@@ -34,6 +34,8 @@ from tests.simulation.tables import Tables
 
 EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
 WORKERS = ("w0", "w1", "w2")
+# A checkpoint names only the columns that changed, so random flows need far more statements than the usual caches hold.
+_KEPT_STATEMENTS = 5000
 
 
 class Violation(AssertionError):
@@ -81,10 +83,15 @@ class World(Observer, contextlib.ExitStack):
         self.sites = collections.defaultdict(collections.Counter)
         self.processes = Processes(self)
         self.conduct = Conduct(self)
-        self.database = _FaultyDatabase(url, clock=lambda: self.now, durable=not url.startswith("sqlite"))
+        on_sqlite = url.startswith("sqlite")
+        if on_sqlite:
+            url = sa.make_url(url).update_query_dict({"cached_statements": str(_KEPT_STATEMENTS // 5)})
+        self.database = _FaultyDatabase(url, clock=lambda: self.now, durable=not on_sqlite)
         self.database.world = self
         self.callback(self.database.close)
         self.database.migrate()
+        self._compiled = {}
+        self.database.engine.update_execution_options(compiled_cache=self._compiled)
         self.application = sa.create_engine(self.database.url)
         self.callback(self.application.dispose)
         if self.database.is_sqlite:
@@ -130,6 +137,8 @@ class World(Observer, contextlib.ExitStack):
         self.queue, self.frozen, self.trace = [], set(), []
         self.violation, self.starts, self.restarted = None, 0, False
         self.tables.empty([*schema.metadata.tables, ledger.name])
+        if len(self._compiled) > _KEPT_STATEMENTS:
+            self._compiled.clear()
         self.audit = Audit(self)
         window = dice.pick((1, 1, 2, 16))
         for flows in (self.flows, self.bare):
