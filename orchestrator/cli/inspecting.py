@@ -77,7 +77,7 @@ def _group(name: str, value: str | None) -> object:
 
 
 def remark_on_no_match(flows: Orchestrator, filters: Filters) -> None:
-    definitions = flows.engine.registry.flows
+    definitions = {definition.name: definition for definition in flows.engine.registry.known()}
     known = {
         "flow": list(definitions),
         "step": [step for definition in definitions.values() for step in definition.steps],
@@ -147,7 +147,7 @@ def result(flows: Orchestrator, run_id: str, timeout: timedelta | None) -> None:
 def graph(flows: Orchestrator, flow: str) -> None:
     """Print the steps of FLOW as a Mermaid flowchart. FLOW is a flow's name or a saved pipeline's id.
 
-    A flow needs no database. Its jumps are read from its source, so one to a computed name is not drawn.
+    With -A, a flow needs no database. Its jumps are read from its source, so one to a computed name is not drawn.
     """
     click.echo(mermaid(graph_of(_definition(flows, flow))))
 
@@ -157,6 +157,11 @@ def _definition(flows: Orchestrator, name: str) -> Definition:
         return flows.pipelines.definition(name.removeprefix("pipeline:"))
     try:
         return flows.engine.registry.named(name)
+    except (ConfigurationError, DatabaseUnavailable, SchemaError) as error:
+        hint = nearest(name, flows.engine.registry.flows)
+        raise UnknownFlow(
+            f"No flow named {name!r} is registered here.{hint} Pipelines could not be looked up: {error}"
+        ) from None
     except UnknownFlow as no_flow:
         try:
             return flows.pipelines.definition(name)

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from orchestrator.authoring.descriptions import DescribedCodec
 from orchestrator.cli import views
 from orchestrator.cli.application import importing, pass_flows
 from orchestrator.cli.failures import Exit, Failure
@@ -87,9 +88,15 @@ def start(
 
 
 def _start(flows: Orchestrator, name: str, values: Values, options: dict[str, Any]) -> Run:
-    known = flows.engine.registry.flows
-    if name in known:
-        return flows.start(name, state=values.as_state(known[name].source), **options)
+    if definition := flows.engine.registry.get(name):
+        codec = definition.codec
+        state = (
+            values.as_described_state(codec.model)
+            if isinstance(codec, DescribedCodec)
+            else values.as_state(definition.source)
+        )
+        return flows.start(name, state=state, **options)
+    known = [definition.name for definition in flows.engine.registry.known()]
     saved, pipeline = browsing.pipeline_ids(flows.engine), name.removeprefix("pipeline:")
     if pipeline in saved:
         return flows.pipelines.start(pipeline, values.as_pipeline_inputs(), **options)
@@ -128,7 +135,10 @@ def signal(
       orchestrator -A shop signal ID approval ok=true note='Looks fine'
       orchestrator -A shop signal ID approval @verdict.json --dedupe ticket-7
     """
-    given, definition = Values(values), flows.engine.registry.find(reading.load(flows.engine, run_id, state=False))
+    given, definition = (
+        Values(values),
+        flows.engine.registry.find_or_described(reading.load(flows.engine, run_id, state=False)),
+    )
     awaited = definition.signals.get(name) if definition else None
     payload = given.as_payload(awaited.adapter if awaited else None)
     sent = flows.signal(run_id, name, payload, dedupe=dedupe, visit=visit, by=login_name())
@@ -151,7 +161,7 @@ def publish(
     Example:
       orchestrator -A shop publish payment.settled amount=1990 --key ch_42
     """
-    specs = [spec for definition in flows.engine.registry.flows.values() for spec in definition.steps.values()]
+    specs = [spec for definition in flows.engine.registry.known() for spec in definition.steps.values()]
     events = {event.name: event for spec in specs for event in spec.events}
     payload = Values(values).as_payload(events[name].adapter if name in events else None)
     _report(flows.publish(name, payload, key=key, dedupe=dedupe), f"Published {name!r}.", as_json)

@@ -10,6 +10,7 @@ from typing import Any
 import click
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from orchestrator.authoring.schemas import Described
 from orchestrator.cli.failures import Failure
 from orchestrator.client import exact_json
 
@@ -53,6 +54,10 @@ class Values:
 
     def as_state(self, cls: type[BaseModel] | None = None) -> dict[str, Any]:
         state: dict[str, Any] = self._typed(self._named(), cls and partial(cls.model_validate, by_name=True))
+        return state
+
+    def as_described_state(self, model: Described) -> dict[str, Any]:
+        state: dict[str, Any] = self._typed(self._named(), model.validate)
         return state
 
     def as_payload(self, adapter: TypeAdapter[Any] | None) -> Any:

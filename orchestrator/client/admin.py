@@ -30,8 +30,9 @@ def prune(engine: Engine, age: float, dry_run: bool) -> int:
     before = database.now() - timedelta(seconds=age)
     if dry_run:
         return pruning.count(database, before)
+    pruned = pruning.prune(database, before)
     pruning.prune_events(database, before, timedelta(seconds=engine.settings.keep_events))
-    return pruning.prune(database, before)
+    return pruned
 
 
 def end_session(engine: Engine, session_id: str, expires_at: datetime) -> None:

@@ -129,8 +129,9 @@ def hero_types(engine: Engine, hero_id: str) -> list[str]:
 
 
 def flow_names(engine: Engine) -> list[str]:
+    known = [definition.name for definition in engine.registry.known()]
     with engine.database.connect() as connection:
-        return sorted({*engine.registry.flows, *store.flow_names(connection)}, key=str.casefold)
+        return sorted({*known, *store.flow_names(connection)}, key=str.casefold)
 
 
 def pipeline_ids(engine: Engine) -> list[str]:
@@ -144,7 +145,7 @@ def definition_of(engine: Engine, run: Run) -> Definition | None:
     if run.flow.startswith(CANVAS):
         return None
     found = (source(run.flow, run.version) for source in engine.registry.sources)
-    return engine.registry.flows.get(run.flow) or next(filter(None, found), None)
+    return next(filter(None, found), None) or engine.registry.get(run.flow)
 
 
 class RunDetail(NamedTuple):
@@ -186,7 +187,7 @@ def detail(engine: Engine, run_id: str, limit: int, before: int | None, after: i
     entries = run.masked_history(with_current_entry(row, entries) if latest else entries)
     awaited = [name for name, mailbox in row.wait.awaits.items() if mailbox or name not in row.wait.unread]
     signals = [name for name in awaited if position.takes(row, name, row.visit)]
-    definition, restarted = engine.registry.find(row), row.status.ended and _was_restarted(engine, run_id)
+    definition, restarted = engine.registry.find_or_described(row), row.status.ended and _was_restarted(engine, run_id)
     return RunDetail(
         run.masked(), row, definition, entries, earliest, latest, attempts, last_entry, answers, signals, restarted
     )

@@ -57,7 +57,7 @@ def summary(engine: Engine, name: str, now: datetime) -> FlowSummary:
         counts = flow_counts(connection, name, now - _RECENT, COUNT_WINDOW)
         for status in filter(counts.get, LIVE):
             groups += [(status, group) for group in run_groups(connection, name, status.value, cutoffs, COUNT_WINDOW)]
-    definition = engine.registry.flows.get(name)
+    definition = engine.registry.get(name)
     if definition is None and groups:
         definition = next((browsing.definition_of(engine, run) for run in browsing.latest(engine, name, 1)), None)
     return FlowSummary(name, definition, counts, groups)

@@ -8,6 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from orchestrator.authoring.definition import Definition, StepSpec, Timing
 from orchestrator.client import browsing
+from orchestrator.maintenance.describing import described_schedules
 from orchestrator.maintenance.scheduling import all_schedules
 from orchestrator.runtime import stalls
 from orchestrator.runtime.engine import Engine
@@ -25,7 +26,7 @@ def dump(engine: Engine, limit: int) -> dict[str, Any]:
         rows = queries.page(connection, live, limit, state=False)
     picture = {
         "now": engine.database.now(),
-        "flows": [describe(definition) for definition in engine.registry.flows.values()],
+        "flows": [describe(definition) for definition in engine.registry.known()],
         "schedules": describe_schedules(engine),
         "workers": [
             {"name": each.name, "seen_at": each.seen_at, "queues": each.report.queues, "steps": len(each.report.runs)}
@@ -73,13 +74,15 @@ def describe_schedules(engine: Engine) -> list[dict[str, Any]]:
     with engine.database.connect() as connection:
         rows = schedules.read_all(connection)
     described = []
-    for schedule in all_schedules(engine):
-        row = rows.get(schedule.name)
+    own = {schedule.name: schedule.times for schedule in all_schedules(engine)}
+    others = {name: times for name, times in described_schedules(engine, rows).items() if name not in own}
+    for name, times in (own | others).items():
+        row = rows.get(name)
         described.append(
             {
-                "name": schedule.name,
-                "when": schedule.spec,
-                "next_at": schedule.times.after(row.handled_until if row else now),
+                "name": name,
+                "when": str(times),
+                "next_at": times.after(row.handled_until if row else now),
                 "last_run_id": row and row.last_run_id,
                 "skips": row.skips if row else 0,
                 "last_skipped_at": row and row.last_skipped_at,

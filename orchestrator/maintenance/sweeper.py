@@ -10,10 +10,12 @@ from datetime import timedelta
 from orchestrator.machine import position
 from orchestrator.machine.inputs import Lost
 from orchestrator.maintenance import deployed_events, recovery
+from orchestrator.maintenance.describing import Describer
 from orchestrator.maintenance.lease import Lease
 from orchestrator.maintenance.resending import Resender
 from orchestrator.maintenance.scheduling import Scheduler
-from orchestrator.runtime import delivery, stalls
+from orchestrator.runtime import delivery, erasure, stalls
+from orchestrator.runtime.described_flows import RENEW_EVERY
 from orchestrator.runtime.engine import Engine, log
 from orchestrator.runtime.outages import log_unexpected
 from orchestrator_stores import limits, workers
@@ -24,6 +26,7 @@ from orchestrator_tasks.worker import Worker
 
 _SHORTEST_PAUSE = 0.1
 _EXPLAIN_EVERY = 10.0
+_ERASE_EVERY = 15.0
 _DELETE_EVERY = 60.0
 _EVENTS_EVERY = 3600.0
 
@@ -31,6 +34,7 @@ _EVENTS_EVERY = 3600.0
 class Sweeper:
     def __init__(self, engine: Engine, worker: Worker, lease: Lease) -> None:
         self._engine, self._worker, self._lease = engine, worker, lease
+        self.describer = Describer(engine)
         self._scheduler = Scheduler(engine)
         self._resender = Resender(engine, worker, lease)
         self._events_every = 0.0
@@ -64,6 +68,13 @@ class Sweeper:
                 # Workers with older code may open such waits for as long as a deploy lasts.
                 woken = deployed_events.wake_outdated(engine)
                 self._events_every = 0.0 if woken else min(max(2 * self._events_every, 5.0), _EVENTS_EVERY)
+        with self._stage("describe flows and schedules"):
+            if self._every("describe", RENEW_EVERY.total_seconds()):
+                self.describer.store()
+        with self._stage("complete erasures"):
+            if self._every("erase", _ERASE_EVERY) and erasure.complete_abandoned(engine):
+                more = True
+                del self._last["erase"]
         with self._stage("delete what has expired"):
             if self._worker.connected and self._every("delete", _DELETE_EVERY):
                 if slowed := stalls.old_snapshot(engine):
@@ -128,5 +139,7 @@ def delete_expired(engine: Engine) -> bool:
     limits.forget_idle(database, now - timedelta(hours=1))
     if settings.retention is None:
         return False
-    pruning.prune_events(database, now - timedelta(seconds=settings.retention), keep_events)
-    return pruning.prune(database, now - timedelta(seconds=settings.retention), at_most=1000) >= 1000
+    before = now - timedelta(seconds=settings.retention)
+    pruned = pruning.prune(database, before, at_most=1000)
+    pruning.prune_events(database, before, keep_events)
+    return pruned >= 1000

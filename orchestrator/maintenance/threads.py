@@ -51,6 +51,7 @@ class MaintenanceThreads:
         # Its thread meets any error again and reports it, such as that of a read-only database during a failover.
         with contextlib.suppress(Exception):
             self._lease.renew()
+            self._sweeper.describer.store()
         for thread in self._threads:
             thread.start()
 

@@ -15,6 +15,7 @@ from tzlocal import get_localzone
 from orchestrator.authoring.bounds import Bounds
 from orchestrator.authoring.timetables import Schedule
 from orchestrator.machine.routing import Rules
+from orchestrator.runtime.described_flows import DescribedFlows
 from orchestrator.runtime.environment import Environment
 from orchestrator.runtime.integration import Integration
 from orchestrator.runtime.logs import Logs
@@ -42,7 +43,7 @@ class Engine:
         self.app = app
         self.integration = integration
         self.private_queue = private_queue  # in embedded mode, where every message goes
-        self.registry = Registry()
+        self.registry = Registry(DescribedFlows(lambda: self.database, lambda: self.bounds))
         self.observers = Observers([Logs()])
         self.schedules: dict[str, Schedule] = {}
         self.schedule_sources: list[Callable[[], Iterable[Schedule]]] = []  # each call is a query
@@ -86,9 +87,13 @@ class Engine:
         settings = self.settings
         return {True: Rules(settings, self.queue_for, settings.horizon), False: Rules(settings, self.queue_for, None)}
 
+    def queue_for(self, label: str) -> str:
+        """The queue that `task_routes` names for a step's label: the workers' routes, if only they have the flow."""
+        return self.registry.described_route(label) or self._own_queue_for(label)
+
     @cached_property
-    def queue_for(self) -> Callable[[str], str]:
-        """Gives the queue that `task_routes` names for a step's label. The routes are asked once for each label."""
+    def _own_queue_for(self) -> Callable[[str], str]:
+        """The routes are asked once for each label."""
         return lru_cache(maxsize=4096)(partial(routing.step_queue, self.app))
 
     @property

@@ -1,4 +1,4 @@
-"""The definitions that this process has."""
+"""The definitions that this process has, and those that it knows only from the workers' descriptions."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from orchestrator.authoring.definition import Definition, NewRun
 from orchestrator.errors import DefinitionError, UnknownFlow, nearest
+from orchestrator.runtime.described_flows import DescribedFlows
 from orchestrator_stores.records import RunRow
 
 
@@ -26,7 +27,8 @@ class Registry:
 
     canvases: Canvases
 
-    def __init__(self) -> None:
+    def __init__(self, described: DescribedFlows) -> None:
+        self._described = described
         self.flows: dict[str, Definition] = {}
         self.built_in: dict[str, Definition] = {}
         self.sources: list[Callable[[str, int], Definition | None]] = []
@@ -40,12 +42,33 @@ class Registry:
             )
 
     def named(self, name: str) -> Definition:
-        if name not in self.flows:
+        """This process's own flow, or else one made from the workers' description of it."""
+        definition = self.get(name)
+        if definition is None:
+            names = [each.name for each in self.known()]
             raise UnknownFlow(
-                f"No flow named {name!r} is registered here.{nearest(name, self.flows)} Import the module that "
-                "defines it; on the command line, name your application with -A."
+                f"No flow named {name!r} is registered here, and no worker has had one.{nearest(name, names)} Start a "
+                "worker that has it, or import the module that defines it; on the command line, with -A."
             )
-        return self.flows[name]
+        return definition
+
+    def get(self, name: str) -> Definition | None:
+        return self.flows.get(name) or self._described.named(name)
+
+    def known(self) -> list[Definition]:
+        """This process's own flows, and those that only workers have."""
+        if self.flows and self._described.may_block:
+            return list(self.flows.values())
+        others = [found for name, found in self._described.current().items() if name not in self.flows]
+        return [*self.flows.values(), *others]
+
+    def find_or_described(self, run: RunRow) -> Definition | None:
+        """For showing a run and checking what is sent to it. It may have no code, so it must never move a run."""
+        return self.find(run) or self.get(run.flow)
+
+    def described_route(self, label: str) -> str | None:
+        flow = label.rpartition(".")[0]
+        return None if flow in self.flows else self._described.route(flow, label)
 
     def of_class(self, cls: type) -> Definition:
         definition = self.flows.get(getattr(cls, "__flow_options__", {}).get("name", ""))
@@ -54,6 +77,7 @@ class Registry:
         return definition
 
     def find(self, run: RunRow) -> Definition | None:
+        """The run's definition with its code. It is never a described one."""
         if known := self.flows.get(run.flow) or self.built_in.get(run.flow):
             return known
         return next(filter(None, (source(run.flow, run.version) for source in self.sources)), None)

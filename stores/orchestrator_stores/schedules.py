@@ -49,6 +49,10 @@ def save(connection: sa.Connection, row: ScheduleRow) -> None:
     connection.execute(schedules.update().where(schedules.c.name == row.name).values(asdict(row)))
 
 
+def describe(connection: sa.Connection, name: str, description: str) -> None:
+    connection.execute(schedules.update().where(schedules.c.name == name).values(description=description))
+
+
 def read_all(connection: sa.Connection) -> dict[str, ScheduleRow]:
     return {row.name: ScheduleRow(*row) for row in connection.execute(sa.select(schedules))}
 

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import PydanticUserError, ValidationError
+from pydantic import ValidationError
 
 from orchestrator.authoring.options import Signal
+from orchestrator.authoring.schemas import schema_of
 from orchestrator.client import exact_json
 from orchestrator.errors import InvalidInput
 
@@ -45,10 +46,7 @@ class Field:
 
 
 def fields_of(signal: Signal) -> list[Field]:
-    try:
-        schema = signal.adapter.json_schema(by_alias=False) if signal.adapter else {}
-    except PydanticUserError:  # pydantic validates some types that it cannot describe
-        schema = {}
+    schema = schema_of(signal.model) if signal.adapter else {}
     top = _resolved(schema, schema)
     if "properties" not in top:
         return [_field(None, top, schema, required=bool(schema))]

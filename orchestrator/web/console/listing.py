@@ -19,7 +19,7 @@ def filters_of(call: Call) -> dict[str, str]:
 def runs_page(call: Call) -> Response:
     engine, given, before = call.engine, filters_of(call), call.query.get("before")
     found = browsing.search(engine, browsing.to_filter(engine, given, before), PAGE)
-    flows = engine.registry.flows
+    flows = {definition.name: definition for definition in engine.registry.known()}
     definitions = [flows[given["flow"]]] if given.get("flow") in flows else flows.values()
     return call.page(
         "runs.html",

@@ -46,7 +46,7 @@ def _act(call: Call, name: str, run_id: str) -> str:
 def _signal(call: Call, run_id: str) -> str:
     """Returns the signal's name. It is refused if the visit is over, or if another signal has come in the meantime."""
     run = reading.load(call.engine, run_id, state=False)
-    name, definition = call.form.get("name", ""), call.engine.registry.find(run)
+    name, definition = call.form.get("name", ""), call.engine.registry.find_or_described(run)
     visit, answers = whole_number(call.form, "visit"), whole_number(call.form, "answers")
     if visit is None or answers is None:
         raise InvalidInput("The form does not say which question it answers. Load the page again.")

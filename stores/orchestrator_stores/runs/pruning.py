@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from orchestrator_stores.db.database import Database
 from orchestrator_stores.db.schema import canvas_pages, debounces, events, history, inbox, runs, starts, streams
+from orchestrator_stores.messages import spent_events
 from orchestrator_stores.messages.events import needed_since
 from orchestrator_stores.messages.inbox import UNDELIVERED
 
@@ -63,19 +64,30 @@ def prune(database: Database, before: datetime, at_most: int | None = None) -> i
         with database.transaction() as connection:
             free = sa.select(runs.c.id).where(runs.c.id.in_(found)).with_for_update(skip_locked=True)
             ids = connection.execute(free).scalars().all()
-            connection.execute(history.delete().where(history.c.run_id.in_(ids)))
-            connection.execute(inbox.delete().where(inbox.c.run_id.in_(ids), ~UNDELIVERED))
-            for table in (starts, debounces, streams, canvas_pages):
-                connection.execute(table.delete().where(table.c.run_id.in_(ids)))
-            deleted += connection.execute(runs.delete().where(runs.c.id.in_(ids))).rowcount
+            deleted += delete(connection, ids)
         if at_most is not None and deleted >= at_most:
             break
     return deleted
 
 
+def delete(connection: sa.Connection, ids: Collection[str]) -> int:
+    """Delete these locked runs with their rows. Undelivered messages stay, since others may wait for their answers."""
+    connection.execute(inbox.delete().where(inbox.c.run_id.in_(ids), ~UNDELIVERED))
+    for table in (history, starts, debounces, streams, canvas_pages):
+        connection.execute(table.delete().where(table.c.run_id.in_(ids)))
+    return connection.execute(runs.delete().where(runs.c.id.in_(ids))).rowcount
+
+
 def prune_events(database: Database, before: datetime, keep: timedelta) -> None:
-    """Delete the events from before `before` that no live run may still be owed."""
-    now = database.now()
+    """Delete the events from before `before` that no run may still be owed. Prune the runs first."""
+    now, last = database.now(), 0
+    while True:
+        with database.transaction() as connection:
+            taken = spent_events.taken_by_pruned_runs(connection, before, last)
+            if not taken:
+                break
+            spent_events.remove_unless_held(connection, taken)
+        last = taken[-1]
     with database.connect() as connection:
         before = min(before, needed_since(connection, now, keep))
         old = sa.and_(events.c.state.in_(["kept", "routed", "old"]), events.c.created_at < before)

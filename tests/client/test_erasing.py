@@ -1,0 +1,317 @@
+"""`flows.erase`: nothing of a run's data stays in any table, and other runs go on."""
+
+import os
+import tracemalloc
+
+import pytest
+import sqlalchemy as sa
+from celery import chain, group
+from sqlalchemy.orm import Session
+
+from orchestrator import Event, Flow, Limit, Retry, step
+from orchestrator.errors import InvalidInput, InvalidTransition
+from orchestrator.runtime import erasure
+from orchestrator_stores.db import schema
+from orchestrator_stores.messages import inbox
+from orchestrator_stores.records import InboxMessage
+from orchestrator_stores.runs import relatives
+
+MARK = "tok_marked"
+PAID = Event("paid", key=lambda flow: flow.card)
+
+
+@pytest.fixture
+def dump(flows):
+    """Every row of every table, as text."""
+
+    def read():
+        with flows.engine.database.connect() as connection:
+            tables = schema.metadata.sorted_tables
+            return sorted(f"{table.name} {row}" for table in tables for row in connection.execute(table.select()))
+
+    return read
+
+
+def holding(text, rows):
+    return [row for row in rows if text in row]
+
+
+@pytest.fixture
+def Tree(flows):
+    @flows.register
+    class Tree(Flow, retry=Retry(max_retries=0, then="fail")):
+        card: str = ""
+        depth: int = 0
+        width: int = 1
+        fails: bool = False
+        holds: bool = False
+
+        @step
+        def fan(self, ctx):
+            if self.depth:
+                return ctx.spawn([self.model_copy(update={"depth": self.depth - 1})] * self.width)
+            if self.fails:
+                raise ValueError(f"{MARK} was declined")
+            return None
+
+        @step(wait_for="go", skip_if=lambda flow: not flow.holds or flow.depth)
+        def hold(self, ctx): ...
+
+    return Tree
+
+
+@pytest.fixture
+def Pay(flows):
+    @flows.register
+    class Pay(Flow):
+        card: str
+
+        @step(wait_for="go")
+        def approve(self, ctx): ...
+
+        @step(wait_for=PAID)
+        def settle(self, ctx):
+            return ctx.finish(ctx.signal.payload)
+
+    return Pay
+
+
+def pay(flows, h, Pay, card, **options):
+    run = flows.start(Pay(card=card), context={"card": card}, dedupe=card, **options)
+    flows.signal(run.id, "go", card)
+    h.drain()
+    flows.publish("paid", {"card": card}, key=card, dedupe="event")
+    h.drain()
+    assert flows.result(run.id) == {"card": card}
+    return run
+
+
+def test_no_table_holds_the_marker_and_other_runs_are_untouched(flows, each, Tree, Pay, dump, monkeypatch):
+    monkeypatch.setattr(relatives, "BATCH", 3)
+    pay(flows, each, Pay, "tok_other", hero=("user", 2))
+    flows.start(Tree(card="tok_other", depth=1, holds=True), hero=("user", 2))
+    each.drain()
+    before = dump()
+
+    run = pay(flows, each, Pay, MARK, hero=("user", 1))
+    flows.publish("paid", MARK, key=MARK)
+    failed = flows.start(Tree(card=MARK, depth=2, width=2, fails=True), hero=("user", 1))
+    each.drain()
+    flows.restart(failed.id)
+    each.drain()
+    with flows.engine.database.transaction() as connection:
+        text, own = f'"{MARK}"', {"run_id": run.id}
+        connection.execute(
+            schema.streams.insert(), {**own, "position": 9, "after_entry": 0, "step": "a", "value": text}
+        )
+        connection.execute(schema.canvas_pages.insert(), {**own, "id": "page", "body": text})
+        connection.execute(
+            schema.debounces.insert(), {**own, "token": "t", "version": 1, "state": text, "due_at": each.now}
+        )
+        inbox.post(connection, [InboxMessage(run.id, inbox.InboxKind.SIGNAL, "go", text)], each.now)
+    marked, total = dump(), len(flows.runs(limit=None)) - 3
+
+    assert (flows.erase(hero=("user", 1), dry_run=True), dump()) == (total, marked)
+    assert flows.erase(hero=("user", 1)) == total
+    assert holding(MARK, dump()) == []
+    (receipt,) = set(dump()) - set(before)
+    assert receipt.startswith("orchestrator_events")
+    assert set(before) <= set(dump())
+    assert not flows.publish("paid", {"card": MARK}, key=MARK, dedupe="event")
+    assert flows.erase(hero=("user", 1)) == 0
+
+
+@pytest.mark.parametrize("given", [{}, {"id": "x", "key": 1}, {"key": ""}])
+def test_the_runs_must_be_named_in_one_way(flows, h, given):
+    with pytest.raises(InvalidInput):
+        flows.erase(**given)
+
+
+def test_a_live_run_needs_force_and_leaves_nothing(flows, each, Tree, dump):
+    run = flows.start(Tree(card=MARK, depth=2, width=2, holds=True))
+    each.drain()
+    before = dump()
+    with pytest.raises(InvalidTransition, match="force=True"):
+        flows.erase(run.id)
+    assert dump() == before
+
+    assert flows.erase(run.id, force=True) == 7
+    assert holding("orchestrator_workers", dump()) == dump()
+
+
+def test_a_child_alone_takes_the_quotes_of_its_failure_with_it(flows, each, Tree, dump):
+    root = flows.start(Tree(depth=2, fails=True))
+    each.drain()
+    leaf = flows.runs()[0]
+    assert MARK in flows.get(root.id).reason
+
+    assert flows.erase(leaf.id) == 1
+    assert holding(MARK, dump()) == []
+    assert flows.get(root.id).reason.endswith(f"run {leaf.id}) was erased.")
+
+
+def test_a_child_goes_with_the_copy_that_its_parents_restart_holds(flows, each, Tree, dump):
+    @flows.register
+    class Batch(Flow):
+        @step
+        def fan(self, ctx):
+            return ctx.spawn([Tree(card="tok_copied"), Tree(fails=True)])
+
+    run = flows.start(Batch())
+    each.drain()
+    flows.restart(run.id)
+    each.drain()
+    first, copy = sorted(each.id for each in flows.runs(flow="Tree") if each.state["card"])
+
+    assert flows.erase(run.id, dry_run=True) == 6
+    assert flows.erase(first, dry_run=True) == flows.erase(copy, dry_run=True) == flows.erase(first) == 2
+    assert holding("tok_copied", dump()) == []
+
+
+def test_a_waiting_parent_counts_an_erased_child_as_cancelled(flows, each, Tree):
+    parent = flows.start(Tree(depth=1, holds=True))
+    each.drain()
+    (child,) = flows.runs(parent=parent.id)
+    with pytest.raises(InvalidTransition, match=f"child of run {parent.id}"):
+        flows.erase(child.id)
+
+    flows.erase(child.id, force=True)
+    each.drain()
+    assert flows.get(parent.id).status == "failed"
+    assert flows.get(parent.id).reason.endswith("cancelled: Erased.")
+
+
+def test_a_running_run_frees_its_key_and_its_slot(flows, each):
+    @flows.register
+    class Call(Flow):
+        @step(limit=Limit(concurrency=1))
+        def call(self, ctx): ...
+
+    each.crash_next_step()
+    running, in_line = flows.start(Call(), key="k"), flows.start(Call())
+    each.drain()
+    successor = flows.start(Call(), key="k", on_duplicate="replace")
+    each.drain()
+    assert [flows.get(run.id).status for run in (running, in_line, successor)] == ["running", "waiting", "waiting"]
+
+    assert flows.erase(running.id, force=True) == 1
+    each.drain()
+    assert [run.status for run in flows.runs()] == ["finished"] * 2
+
+
+def test_an_attempt_that_is_running_writes_nothing_back(flows, each, Tree, dump):
+    @flows.register
+    class Slow(Flow):
+        @step
+        def work(self, ctx):
+            with erasure.outside_steps():
+                flows.erase(ctx.run_id, force=True)
+            return ctx.spawn([Tree(card=MARK)])
+
+    flows.start(Slow())
+    each.drain()
+    assert (each.errors, flows.runs(), holding(MARK, dump())) == ([], [], [])
+
+
+@pytest.mark.parametrize("waits_already", [True, False])
+def test_an_event_stays_for_another_run_that_is_owed_it(flows, each, Pay, dump, waits_already):
+    erased, other = flows.start_many([Pay(card=MARK)] * 2)
+    if waits_already:
+        flows.signal(other.id, "go")
+    each.drain()
+    flows.publish("paid", MARK, key=MARK)
+
+    flows.erase(erased.id, force=True)
+    if not waits_already:
+        flows.signal(other.id, "go")
+    each.drain()
+    assert flows.result(other.id) == MARK
+    flows.erase(other.id)
+    assert holding(MARK, dump()) == []
+
+
+def test_an_event_that_was_owed_and_never_taken_goes_too(flows, each, Pay, dump):
+    run = flows.start(Pay(card=MARK))
+    flows.publish("paid", MARK, key=MARK)
+    flows.erase(run.id, force=True)
+    assert holding(MARK, dump()) == []
+
+
+def test_it_joins_the_callers_transaction_and_a_sweeper_completes_it(flows, each, Tree, dump, monkeypatch):
+    flows.start(Tree(card=MARK, depth=1), key="first")
+    flows.start(Tree(card=MARK, depth=1), key="second")
+    each.drain()
+    before, bind = dump(), sa.create_engine(flows.engine.database.url)
+    with Session(bind) as session:
+        assert flows.erase(key="first", session=session) == 2
+        session.rollback()
+        assert dump() == before
+        flows.erase(key="first", session=session)
+        session.commit()
+        assert len(flows.runs()) == 2
+
+        monkeypatch.setattr(erasure.Erasure, "complete", lambda self: None)  # as if it died after its commit
+        flows.erase(key="second", session=session)
+        session.commit()
+    bind.dispose()
+    assert len(flows.runs()) == 2
+    while erasure.complete_abandoned(flows.engine):
+        pass
+    assert holding(MARK, dump()) == holding("erasures", dump()) == []
+
+
+def test_a_canvas_goes_with_its_members_its_links_and_its_result(app, flows, h, dump):
+    app.conf.result_backend = "cache+memory://"
+
+    @app.task(name="echo", shared=False)
+    def echo(value):
+        return value
+
+    result = flows.durable(chain(echo.s(MARK).set(link=echo.s()), group(echo.s(), echo.s()), echo.s())).delay()
+    h.drain()
+    assert app.backend.get_task_meta(result.id, cache=False)["result"] == [MARK, MARK]
+    with pytest.raises(InvalidTransition, match="member alone"):
+        flows.erase(flows.runs(parent=result.run_id)[0].id)
+
+    assert flows.erase(result.run_id) == 4
+    assert holding(MARK, dump()) == []
+    assert app.backend.get_task_meta(result.id, cache=False)["status"] == "REVOKED"
+
+
+def test_prune_leaves_no_event_that_only_pruned_runs_took(flows, each, Pay, dump):
+    pay(flows, each, Pay, MARK)
+    flows.start(Pay(card="tok_later"))
+    assert flows.prune(0) == 1
+    assert holding(MARK, dump()) == []
+    assert not flows.publish("paid", key=MARK, dedupe="event")
+
+
+def test_prune_keeps_an_event_for_a_run_that_was_alive(flows, each, Pay):
+    slow = flows.start(Pay(card=MARK))
+    pay(flows, each, Pay, MARK)
+    assert flows.prune(0) == 1
+    flows.signal(slow.id, "go")
+    each.drain()
+    assert flows.result(slow.id) == {"card": MARK}
+
+
+@pytest.mark.full_size
+def test_memory_does_not_grow_with_the_children(flows, each, Tree, rows):
+    size = 100_000 if os.environ.get("FULL") else 600
+    parent = flows.start(Tree(depth=1))
+    each.drain()
+    with flows.engine.database.transaction() as connection:
+        child = connection.execute(schema.runs.select().where(schema.runs.c.parent_id == parent.id)).one()._asdict()
+        given = {name: value for name, value in child.items() if value is not None}
+        for start in range(1, size, 2000):
+            numbers = range(start, min(start + 2000, size))
+            connection.execute(schema.runs.insert(), [given | {"id": f"{no:036}", "child_no": no} for no in numbers])
+
+    tracemalloc.start()
+    try:
+        assert flows.erase(parent.id) == size + 1
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (rows("runs"), rows("inbox")) == (0, 0)
+    assert peak < 20 * 2**20
