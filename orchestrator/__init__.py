@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from orchestrator.authoring.options import Signal as Signal
     from orchestrator.authoring.results import ChildResult as ChildResult
     from orchestrator.authoring.results import StepResult as StepResult
+    from orchestrator.authoring.steps import on as on
     from orchestrator.authoring.steps import step as step
     from orchestrator.errors import *  # noqa: F403
     from orchestrator.facade import Orchestrator as Orchestrator
@@ -29,8 +30,8 @@ _EXPORTS = {
     "worker.context": "StepContext",
     "errors": (
         "ConfigurationError DatabaseUnavailable DefinitionError DuplicateRun InvalidInput InvalidTransition "
-        "NonRetryable OrchestratorError RunCancelled RunFailed RunNotFound RunPaused SchemaError StaleSignal "
-        "StateError StepMisuse StepTimeout UnknownFlow UnknownSignal"
+        "NonRetryable OrchestratorError Rejected RunCancelled RunFailed RunNotFound RunPaused SchemaError "
+        "StaleSignal StateError StepMisuse StepTimeout UnknownFlow UnknownSignal"
     ),
     "facade": "Orchestrator",
     "authoring.flow": "Flow",
@@ -39,7 +40,7 @@ _EXPORTS = {
     "redaction": "Redacted",
     "authoring.results": "ChildResult StepResult",
     "snapshots": "HistoryEntry Run RunUpdate Status",
-    "authoring.steps": "step",
+    "authoring.steps": "on step",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -20,6 +20,7 @@ __all__ = [
     "InvalidTransition",
     "NonRetryable",
     "OrchestratorError",
+    "Rejected",
     "RunCancelled",
     "RunFailed",
     "RunNotFound",
@@ -48,7 +49,7 @@ class StateError(InvalidInput):
 
 
 class UnknownFlow(OrchestratorError, LookupError):
-    """No such flow is registered in this process."""
+    """No such flow is registered in this process, and no worker has had it."""
 
 
 class UnknownSignal(InvalidInput):
@@ -65,6 +66,13 @@ class InvalidTransition(OrchestratorError):
 
 class StaleSignal(InvalidTransition):
     """The visit that the signal was meant for is over."""
+
+
+class Rejected(OrchestratorError):
+    """Raise it to turn down the signal or event in hand. The attempt's changes are discarded, and `ask` raises it.
+
+    >>> raise Rejected("This card has expired.")
+    """
 
 
 class _AboutRun(OrchestratorError):

@@ -13,13 +13,14 @@ from orchestrator.authoring.definition import PIPELINE, Code, Definition, Hook, 
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.options import Event, Limit, Retry, Signal
 from orchestrator.authoring.state import FlowCodec, refuse_unsaved_fields
-from orchestrator.authoring.steps import Step
+from orchestrator.authoring.steps import Mark, Step
 from orchestrator.durations import seconds
 from orchestrator.errors import DefinitionError, nearest
 from orchestrator.redaction import marked_names
 from orchestrator.validation import one_of, whole
 
 FINALIZE = "finalize"
+_HANDLER_RESULTS = ("goto", "pause", "finish", "fail", "cancel")
 _RESERVED = (FINALIZE, "cancel_if", "upgrade")
 
 
@@ -31,7 +32,8 @@ def compile_flow(cls: type[Flow], bounds: Callable[[], Bounds]) -> Definition:
     if name.startswith(PIPELINE):
         raise DefinitionError(f"Names that begin with {PIPELINE!r} are for pipelines. Give {cls.__name__} another.")
     retry = _instance(options.get("retry", Retry()), Retry, f"{name}'s retry")
-    steps, hooks = _members(cls, name)
+    steps, marks = _members(cls, name)
+    hooks = _hooks(cls, name, steps, marks)
     refuse_unsaved_fields(cls)
     sequence = [step for step in steps if not steps[step].options.get("branch")]
     if not sequence:
@@ -43,6 +45,8 @@ def compile_flow(cls: type[Flow], bounds: Callable[[], Bounds]) -> Definition:
         following = following if specs[step].branch else step
     specs = dict(reversed(specs.items()))
     _check_links(name, steps, specs)
+    handlers = _handlers(cls, name, marks, retry, specs)
+    listeners = [*specs.values(), *handlers.values()]
     if finalize := getattr(cls, FINALIZE, None):
         any_error = Retry(retry.max_retries, retry.delay, retry.backoff, retry.max_delay, retry.jitter)
         body = _method(finalize, f"{name}.{FINALIZE}")
@@ -64,7 +68,8 @@ def compile_flow(cls: type[Flow], bounds: Callable[[], Bounds]) -> Definition:
         upgrades=upgrade is not None,
         cancel_if=cancel_if and _method(cancel_if, f"{name}.cancel_if"),
         finalizer=FINALIZE if finalize else None,
-        redacted=frozenset(marked_names([cls, *(wait.model for spec in specs.values() for wait in spec.waits)])),
+        redacted=frozenset(marked_names([cls, *(wait.model for spec in listeners for wait in spec.waits)])),
+        handlers=handlers,
         source=cls,
     )
 
@@ -79,10 +84,10 @@ def refuse_conflicting_limits(definitions: Iterable[Definition]) -> None:
             )
 
 
-def _members(cls: type[Flow], flow: str) -> tuple[dict[str, Step], dict[str, list[tuple[str, Hook]]]]:
-    """The steps in order, a base class's first, and each one's hooks by kind."""
+def _members(cls: type[Flow], flow: str) -> tuple[dict[str, Step], dict[str, list[Mark]]]:
+    """The steps in order, a base class's first, and the marks of each hook and handler."""
     steps: dict[str, Step] = {}
-    marks: dict[str, list[tuple[Step, str, float]]] = {}
+    marks: dict[str, list[Mark]] = {}
     clashes = [name for name in _RESERVED if name in cls.model_fields]
     for base in reversed(cls.__mro__):
         clashes += vars(base).get("__clashes__", ())
@@ -104,17 +109,59 @@ def _members(cls: type[Flow], flow: str) -> tuple[dict[str, Step], dict[str, lis
     clashes += [name for name in marks if name in steps]
     if clashes:
         raise DefinitionError(
-            f"{flow} uses the name {clashes[0]!r} twice. Each field, step and hook needs a name of its own, "
+            f"{flow} uses the name {clashes[0]!r} twice. Each field, step, hook and handler needs a name of its own, "
             f"other than {', '.join(_RESERVED)}."
         )
+    return steps, marks
+
+
+def _hooks(
+    cls: type[Flow], flow: str, steps: dict[str, Step], marks: dict[str, list[Mark]]
+) -> dict[str, list[tuple[str, Hook]]]:
+    """Each step's hooks, with their kinds."""
     hooks: dict[str, list[tuple[str, Hook]]] = {}
     for name, attached in marks.items():
-        for step, kind, after in attached:
+        for step, kind, options in attached:
+            if step is None:
+                continue
             if step.name not in steps:
                 raise DefinitionError(f"{flow}.{name} is a hook of {step.name!r}, which is not a step of {flow}.")
-            hook = Hook(name, _method(getattr(cls, name), f"{flow}.{name}"), after)
+            hook = Hook(name, _method(getattr(cls, name), f"{flow}.{name}"), **options)
             hooks.setdefault(step.name, []).append((kind, hook))
-    return steps, hooks
+    return hooks
+
+
+def _handlers(
+    cls: type[Flow], flow: str, marks: dict[str, list[Mark]], retry: Retry, specs: dict[str, StepSpec]
+) -> dict[str, StepSpec]:
+    """The handlers, by the name of each signal and event that they take."""
+    waiting = {wait.name: step for step, spec in specs.items() for wait in spec.waits}
+    handlers: dict[str, StepSpec] = {}
+    for name, attached in marks.items():
+        for given in (mark.options for mark in attached if mark.step is None):
+            where, method = f"{flow}.{name}", getattr(cls, name)
+            spec = StepSpec(
+                name=validation.name(name, f"The name of {where}", DefinitionError),
+                body=_method(method, where),
+                timeout=_timeout(given.get("timeout"), where),
+                retry=_instance(given.get("retry", retry), Retry, f"{where}'s retry"),
+                waits=_waits(given["sources"], where),
+                atomic=_atomic(given.get("atomic", False), method, where),
+                results=_HANDLER_RESULTS,
+            )
+            for source in spec.waits:
+                if source.name in waiting:
+                    raise DefinitionError(
+                        f"{where} handles {source.name!r}, and {waiting[source.name]} waits for it. A name is for a "
+                        "handler or for wait_for, never both: let the handler go to a step, or use two names."
+                    )
+                if _differ(next(wait for wait in spec.waits if wait.name == source.name), source):
+                    raise DefinitionError(f"{where} handles {source.name!r} in two different ways. Keep one.")
+                if handlers.setdefault(source.name, spec) is not spec:
+                    raise DefinitionError(
+                        f"{flow} has two handlers for {source.name!r}, {handlers[source.name].name} and {name}. Keep one."
+                    )
+    return handlers
 
 
 def _hidden_decorator(member: object, depth: int = 8) -> str | None:
@@ -122,8 +169,7 @@ def _hidden_decorator(member: object, depth: int = 8) -> str | None:
     if isinstance(member, Step):
         return "step"
     if inspect.isfunction(member) and hasattr(member, "hook_of"):
-        step, kind, _ = member.hook_of[0]
-        return f"{step.name}.{kind}"
+        return str(member.hook_of[0].decorator)
     inner = [member.__wrapped__] if isinstance(member, staticmethod | classmethod) else []
     inner += [inspect.getattr_static(member, "__wrapped__", None)]
     if inspect.isfunction(member):
@@ -149,15 +195,13 @@ def _spec(where: str, step: Step, following: str | None, retry: Retry, attached:
         raise DefinitionError(f"{where} has on_deadline but no deadline.")
     if "skip_if" in given and not _is_plain_function(given["skip_if"], 1):
         raise DefinitionError(f"{where}'s skip_if must be a plain function of the flow: skip_if=lambda flow: ...")
-    if given.get("atomic") and inspect.iscoroutinefunction(step.function):
-        raise DefinitionError(f"{where} cannot be both atomic and async: Django has no async transactions.")
-    target, timeout = given.get("on_deadline"), given.get("timeout")
+    target = given.get("on_deadline")
     return StepSpec(
         name=validation.name(step.name, f"The name of {where}", DefinitionError),
         body=_method(step.function, where),
         next=following,
         delay=_timing(given.get("delay", 0), f"{where}'s delay"),
-        timeout=None if timeout is None else seconds(timeout, f"{where}'s timeout", DefinitionError, positive=True),
+        timeout=_timeout(given.get("timeout"), where),
         retry=retry,
         queue=validation.name(given["queue"], f"{where}'s queue", DefinitionError) if "queue" in given else None,
         skip_if=given.get("skip_if"),
@@ -167,7 +211,7 @@ def _spec(where: str, step: Step, following: str | None, retry: Retry, attached:
         branch=_instance(given.get("branch", False), bool, f"{where}'s branch"),
         at_most_once=at_most_once,
         limit=_instance(given["limit"], Limit, f"{where}'s limit") if "limit" in given else None,
-        atomic=_instance(given.get("atomic", False), bool, f"{where}'s atomic"),
+        atomic=_atomic(given.get("atomic", False), step.function, where),
         was=[validation.name(name, f"{where}'s was", DefinitionError) for name in _several(given.get("was", ()))],
         hooks=hooks,
         reminders=sorted((hook for kind, hook in attached if kind == "after"), key=lambda hook: hook.after),
@@ -191,11 +235,25 @@ def _check_links(flow: str, steps: dict[str, Step], specs: dict[str, StepSpec]) 
                 raise DefinitionError(f"{flow}.{name} says that it was {former!r}, but another step has that name.")
             taken.add(former)
         for wait in spec.waits:
-            first = awaited.setdefault(wait.name, wait)
-            if type(first) is not type(wait) or (isinstance(wait, Signal) and first != wait):
+            if _differ(awaited.setdefault(wait.name, wait), wait):
                 raise DefinitionError(
                     f"{flow} waits for {wait.name!r} in two different ways. Declare it once and use it in each step."
                 )
+
+
+def _differ(first: Signal | Event, other: Signal | Event) -> bool:
+    """True if these two of one name cannot both be meant. Events may differ in their keys and models."""
+    return type(first) is not type(other) or (isinstance(other, Signal) and first != other)
+
+
+def _timeout(value: Any, where: str) -> float | None:
+    return None if value is None else seconds(value, f"{where}'s timeout", DefinitionError, positive=True)
+
+
+def _atomic(value: Any, function: Any, where: str) -> bool:
+    if _instance(value, bool, f"{where}'s atomic") and inspect.iscoroutinefunction(function):
+        raise DefinitionError(f"{where} cannot be both atomic and async: Django has no async transactions.")
+    return bool(value)
 
 
 def _several(value: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from orchestrator.authoring.options import Event, Limit, Retry, Signal
 from orchestrator_stores.records import RunRow
@@ -28,16 +28,29 @@ class Codec(Protocol):
     def dump(self, state: Any) -> str: ...
 
 
+@runtime_checkable
+class FieldCodec(Codec, Protocol):
+    """The codec of a state that has named fields, as a `Flow` does."""
+
+    def make(self, values: Mapping[str, Any]) -> Any: ...
+
+    def patched(self, text: str, version: int, changes: Mapping[str, Any]) -> str: ...
+
+
 @dataclass(frozen=True)
 class Hook:
     name: str
     code: Code
     after: float = 0.0  # for a reminder
+    each_visit: bool = False  # for a compensation
 
 
 @dataclass(frozen=True)
 class StepSpec:
-    """`next` is the step that `done` leads to, or None to finish. `hooks` is keyed by kind, such as "on_exit"."""
+    """`next` is the step that `done` leads to, or None to finish. `hooks` is keyed by kind, such as "on_exit".
+
+    A handler is described by one too, whose `waits` are what it handles.
+    """
 
     name: str
     body: Code
@@ -72,14 +85,18 @@ class StepSpec:
     @cached_property
     def wait_digest(self) -> str | None:
         """Changes when a deploy gives the step another event, or edits the function of an event's key."""
-        if not self.events:
-            return None
-        described = sorted(f"{event.name} {_words_of(event.key)}" for event in self.events)
-        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+        return _digest_of(self.events)
 
     @cached_property
     def awaits(self) -> dict[str, bool]:
         return {wait.name: isinstance(wait, Signal) and wait.queue for wait in self.waits}
+
+
+def _digest_of(events: Sequence[Event]) -> str | None:
+    if not events:
+        return None
+    described = sorted(f"{event.name} {_words_of(event.key)}" for event in events)
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 
 def _words_of(function: Any) -> list[object]:
@@ -113,6 +130,8 @@ class Definition:
     takes_jumps: bool = True  # whether an operator may name the step at which a run goes on
     redacted: frozenset[str] = frozenset()  # names of fields
     source: Any = None  # the Flow class, or the pipeline
+    handlers: Mapping[str, StepSpec] = field(default_factory=dict)  # by the name of the signal or event
+    described: bool = False  # made from what workers have stored, so it has no code
 
     @cached_property
     def _by_any_name(self) -> dict[str, StepSpec]:
@@ -120,6 +139,41 @@ class Definition:
 
     def find(self, step: str) -> StepSpec | None:
         return self._by_any_name.get(step)
+
+    def can_load(self, version: int) -> bool:
+        return version == self.version or (version < self.version and self.upgrades and not self.described)
+
+    def handler_of(self, run: RunRow) -> StepSpec | None:
+        """The handler that the run is at, if any."""
+        interrupted = run.control.interrupted
+        return self.handlers.get(interrupted.name or "") if interrupted else None
+
+    def work_of(self, run: RunRow) -> StepSpec | None:
+        """The handler that the run is at, or else its step."""
+        return self.handler_of(run) or self.find(run.step)
+
+    @cached_property
+    def listeners(self) -> list[StepSpec]:
+        """The steps and the handlers, each once."""
+        return [*self.steps.values(), *{id(spec): spec for spec in self.handlers.values()}.values()]
+
+    @cached_property
+    def awaited(self) -> frozenset[str]:
+        """The names that steps wait for."""
+        return frozenset(name for spec in self.steps.values() for name in spec.awaits)
+
+    @cached_property
+    def events(self) -> list[Event]:
+        return [event for spec in self.listeners for event in spec.events]
+
+    @cached_property
+    def handler_events(self) -> list[Event]:
+        return [event for event in self.events if event.name in self.handlers]
+
+    @cached_property
+    def handler_digest(self) -> str | None:
+        """As a step's `wait_digest`, for the events of all handlers."""
+        return _digest_of(self.handler_events)
 
     @cached_property
     def compensable(self) -> list[str]:
@@ -132,7 +186,7 @@ class Definition:
 
     @cached_property
     def signals(self) -> dict[str, Signal]:
-        return {wait.name: wait for spec in self.steps.values() for wait in spec.waits if isinstance(wait, Signal)}
+        return {wait.name: wait for spec in self.listeners for wait in spec.waits if isinstance(wait, Signal)}
 
     @cached_property
     def targets(self) -> list[str]:

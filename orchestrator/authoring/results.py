@@ -48,6 +48,9 @@ class StepResult:
     children: tuple[NewRun, ...] = ()
     limit: int | None = None
     on_error: str = "fail"
+    names: tuple[str, ...] | None = None  # of the children
+    until: int | None = None
+    undo: bool = False
     # No method of `StepContext` sets the rest. A canvas needs them.
     route: Route | None = None
     error: BaseException | None = None  # why it fails
@@ -147,6 +150,7 @@ class Undoing:
     step: str
     completed: bool
     idempotency_key: str
+    visit: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from orchestrator.authoring import unknown_keys, zones
 from orchestrator.authoring.bounds import Bounds
 from orchestrator.authoring.flow import Flow
-from orchestrator.errors import DefinitionError, StateError
+from orchestrator.errors import DefinitionError, StateError, nearest
 from orchestrator.redaction import field_types
 from orchestrator.validation import explain
 
@@ -42,18 +42,35 @@ class FlowCodec:
                 f"The state of {self._name} is not valid. {explain(error, self._cls.model_fields)}"
             ) from None
 
+    def patched(self, text: str, version: int, changes: Mapping[str, Any]) -> str:
+        """The saved state with these fields changed. It need not load as it is, so a patch can mend it."""
+        fields = self._cls.model_fields
+        for name in changes:
+            if name not in fields and self._cls.model_config.get("extra") != "allow":
+                raise StateError(f"{self._name} has no field {name!r}.{nearest(name, fields)}")
+        if version < self._version:
+            text = self._upgrade(text, version)
+        text = with_changes(text, changes, self._bounds())
+        try:
+            return self.dump(self._restore(text))
+        except ValidationError as error:
+            raise StateError(f"The state of {self._name} would not be valid. {explain(error)}") from None
+
     def load(self, text: str, version: int) -> Flow:
         try:
             if version < self._version:
                 text = self._upgrade(text, version)
-            if f'"{zones.STATE_KEY}"' not in text:
-                return self._load(text)
-            values = json.loads(text)
-            saved_zones = values.pop(zones.STATE_KEY, {})
-            flow: Flow = zones.restore(self._load(_json(values)), saved_zones)
-            return flow
+            return self._restore(text)
         except ValidationError as error:
             raise StateError(f"The saved state does not fit {self._name}. {explain(error)}") from None
+
+    def _restore(self, text: str) -> Flow:
+        if f'"{zones.STATE_KEY}"' not in text:
+            return self._load(text)
+        values = json.loads(text)
+        saved_zones = values.pop(zones.STATE_KEY, {})
+        flow: Flow = zones.restore(self._load(_json(values)), saved_zones)
+        return flow
 
     def _upgrade(self, text: str, version: int) -> str:
         state = json.loads(text)
@@ -172,6 +189,14 @@ class FlowCodec:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def with_changes(text: str, changes: Mapping[str, Any], bounds: Bounds) -> str:
+    """A saved state with these values in place of its own, not yet validated."""
+    values = json.loads(text)
+    saved_zones = values.pop(zones.STATE_KEY, {})
+    values |= json.loads(bounds.encode(dict(changes), "The patch"))
+    return _with_zones(_json(values), saved_zones | zones.collect(dict(changes)))
 
 
 def _with_zones(text: str, found: zones.Zones) -> str:

@@ -1,11 +1,11 @@
-"""The `@step` decorator, and the decorators that attach hooks to a step."""
+"""The `@step` and `@on` decorators, and the decorators that attach hooks to a step."""
 
 from __future__ import annotations
 
 import inspect
 import types
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
 from orchestrator.authoring.options import Event, Limit, Retry, Signal
 from orchestrator.durations import Duration, seconds
@@ -31,6 +31,38 @@ class StepOptions(TypedDict, total=False):
     limit: Limit | None
     atomic: bool
     was: str | Sequence[str]
+
+
+class HandlerOptions(TypedDict, total=False):
+    timeout: Duration | None
+    retry: Retry
+    atomic: bool
+
+
+class Mark(NamedTuple):
+    """What a decorator has made of a method: a hook of a step, or, with no step, a handler."""
+
+    step: Step | None
+    kind: str
+    options: dict[str, Any]
+
+    @property
+    def decorator(self) -> str:
+        return f"{self.step.name}.{self.kind}" if self.step else self.kind
+
+
+def _marked(method: Method, mark: Mark) -> Method:
+    if not inspect.isfunction(method):
+        raise DefinitionError(f"@{mark.decorator} must decorate a plain method, not {type(method).__name__}.")
+    # The mark goes on the method, so that a subclass's hook does not change its base class's step.
+    method.__dict__["hook_of"] = [*method.__dict__.get("hook_of", ()), mark]
+    return method
+
+
+def _refuse_unknown(decorator: str, options: Iterable[str], known: Collection[str]) -> None:
+    for option in options:
+        if option not in known:
+            raise DefinitionError(f"@{decorator} has no option {option!r}.{nearest(option, known)}")
 
 
 class Step:
@@ -81,21 +113,25 @@ class Step:
         """Before entry and each tick. It returns nothing to pass, or a result."""
         return self._attach("guard", method)
 
-    def compensate(self, method: Method) -> Method:
-        """Undoes the step when the run fails or is cancelled."""
-        return self._attach("compensate", method)
+    @overload
+    def compensate(self, method: Method, /) -> Method: ...
+    @overload
+    def compensate(self, *, each_visit: bool = False) -> Callable[[Method], Method]: ...
+    def compensate(self, method: Method | None = None, /, *, each_visit: bool = False) -> Any:
+        """Undoes the step when the run fails or is cancelled: its last visit, or each of them, newest first."""
+        if not isinstance(each_visit, bool):
+            raise DefinitionError(f"each_visit in @{self.name}.compensate must be True or False, not {each_visit!r}.")
+        if method is None:
+            return lambda decorated: self._attach("compensate", decorated, each_visit=each_visit)
+        return self._attach("compensate", method, each_visit=each_visit)
 
     def after(self, duration: Duration) -> Callable[[Method], Method]:
         """A reminder, this long after the step was entered. The wait and its deadline go on."""
         after = seconds(duration, f"The duration in @{self.name}.after(...)", DefinitionError)
-        return lambda method: self._attach("after", method, after)
+        return lambda method: self._attach("after", method, after=after)
 
-    def _attach(self, kind: str, method: Method, after: float = 0.0) -> Method:
-        if not inspect.isfunction(method):
-            raise DefinitionError(f"@{self.name}.{kind} must decorate a plain method, not {type(method).__name__}.")
-        # The mark goes on the method, so that a subclass's hook does not change its base class's step.
-        method.__dict__["hook_of"] = [*method.__dict__.get("hook_of", ()), (self, kind, after)]
-        return method
+    def _attach(self, kind: str, method: Method, **options: Any) -> Method:
+        return _marked(method, Mark(self, kind, options))
 
 
 @overload
@@ -109,10 +145,7 @@ def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOp
     ... def charge(self, ctx: StepContext):
     ...     self.charge_id = payments.charge(self.order_id, key=ctx.idempotency_key)
     """
-    known = StepOptions.__annotations__
-    for option in options:
-        if option not in known:
-            raise DefinitionError(f"@step has no option {option!r}.{nearest(option, known)}")
+    _refuse_unknown("step", options, StepOptions.__annotations__)
 
     def mark(method: Callable[..., Any]) -> Step:
         if not inspect.isfunction(method):
@@ -120,3 +153,16 @@ def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOp
         return Step(method, options)
 
     return mark if function is None else mark(function)
+
+
+def on(*sources: Awaited, **options: Unpack[HandlerOptions]) -> Callable[[Method], Method]:
+    """Mark a method of a `Flow` as the handler of these signals and events, at whatever step the run is.
+
+    >>> @on(Event("paid", key=lambda flow: flow.invoice))
+    ... def paid(self, ctx: StepContext):
+    ...     return ctx.finish("paid")
+    """
+    _refuse_unknown("on", options, HandlerOptions.__annotations__)
+    if not sources or not all(isinstance(source, str | Signal | Event) for source in sources):
+        raise DefinitionError('@on takes signal names, Signal(...) or Event(...), as in @on("cancel").')
+    return lambda method: _marked(method, Mark(None, "on", {**options, "sources": sources}))

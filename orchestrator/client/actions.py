@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any
 
 from orchestrator import redaction, validation
 from orchestrator.authoring.hidden_values import Secrets
-from orchestrator.client import reading, starting
+from orchestrator.client import patching, reading, starting
 from orchestrator.client.reading import Filters, not_found, run_id_of, to_filter
 from orchestrator.client.targets import RunTarget, target_for
 from orchestrator.client.views import snapshot
 from orchestrator.errors import InvalidInput, InvalidTransition, nearest
+from orchestrator.machine import inputs, position
 from orchestrator.machine.decide import decide
 from orchestrator.machine.inbox import action_message
-from orchestrator.machine.inputs import Cancel, Pause, Resume, Skip
+from orchestrator.machine.inputs import Cancel, Pause, Resume, Skip, Wake
 from orchestrator.machine.operators import refusal
 from orchestrator.runtime import delivery
 from orchestrator.runtime.current import outside_steps, step_of
@@ -38,9 +40,10 @@ _STATUSES = {
     "skip": (Status.PAUSED,),
     "cancel": LIVE,
     "restart": (Status.FAILED,),
+    "wake": (Status.READY,),
 }
 ACTIONS = tuple(_STATUSES)
-DONE = {"pause": "paused", "resume": "resumed", "skip": "skipped", "cancel": "cancelled", "restart": "restarted"}
+DONE = {"pause": "paused", "resume": "resumed", "skip": "skipped", "cancel": "cancelled", "restart": "restarted", "wake": "woken", "patch": "patched"}
 _OPTIONS = {"reason": ("pause", "cancel"), "force": ("cancel",), "to_step": ("resume", "restart")}
 _PAGE = 500
 
@@ -51,7 +54,21 @@ class Restart:
     step: str | None = None
 
 
-Action = Pause | Resume | Skip | Cancel | Restart
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """It is made on one run at a time, so it is not among `ACTIONS`."""
+
+    by: str | None
+    changes: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, changes: Any, by: object = None) -> Patch:
+        if not (isinstance(changes, Mapping) and changes and all(isinstance(name, str) for name in changes)):
+            raise InvalidInput('A patch is a dict of at least one field and its new value, as in {"email": "..."}.')
+        return cls(validation.actor(by), changes)
+
+
+Action = Pause | Resume | Skip | Cancel | Wake | Restart | Patch
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,7 @@ def action_named(
         "skip": Skip(actor),
         "cancel": Cancel(actor, why, force),
         "restart": Restart(actor, to_step),
+        "wake": Wake(actor),
     }
     return actions[name]
 
@@ -107,6 +125,16 @@ def available(engine: Engine, run: RunRow) -> list[str]:
     if run.control.request:  # a second request to pause would change nothing
         del trials["pause"]
     return [*(name for name, action in trials.items() if not refusal(run, action, spec)), "cancel"]
+
+
+def can_wake(run: RunRow, now: datetime) -> bool:
+    """True if a wake would bring the run's next attempt forward."""
+    return run.due_at is not None and run.due_at > now and not refusal(run, Wake(), None)
+
+
+def can_patch(engine: Engine, run: RunRow) -> bool:
+    trial = inputs.Patch(None, {}, position.state_digest(run), "", run.version, None)
+    return patching.has_fields(engine, run) and not refusal(run, trial, None)
 
 
 def usual_statuses(action: str, step: str | None = None) -> tuple[Status, ...]:
@@ -182,12 +210,17 @@ def _apply(engine: Engine, action: Action, target: RunTarget, session: Any) -> R
             with_state = checkpoints.read(unit.connection, run_id, state=True) or run
             action = replace(action, reason=redaction.scrub(action.reason, Secrets(with_state).texts()))
         target.check(unit.connection, run)
+        if isinstance(action, Patch):
+            run = run if defers else checkpoints.read(unit.connection, run_id, state=True) or run
+            happened: inputs.Action = patching.patch_for(engine, run, action.changes, action.by)
+        else:
+            happened = action
         if defers:
-            decide(run, action, now, engine.rules, engine.registry.find_exact(run))  # to refuse now what makes no sense
-            inbox.post(unit.connection, [action_message(run, action)], now)
+            decide(run, happened, now, engine.rules, engine.registry.find_exact(run))  # to refuse now what makes no sense
+            inbox.post(unit.connection, [action_message(run, happened)], now)
             unit.after_commit(lambda: delivery.deliver(engine, [run_id]))
             return run
-        transition = delivery.move(engine, unit.connection, run, action)
+        transition = delivery.move(engine, unit.connection, run, happened)
         unit.after_commit(lambda: _dispatch(engine, transition, unit.joined))
     return transition.run
 

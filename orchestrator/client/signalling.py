@@ -6,11 +6,12 @@ import functools
 import json
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator import validation
 from orchestrator.authoring import payloads
-from orchestrator.authoring.options import Signal
+from orchestrator.authoring.options import Event, Signal
+from orchestrator.authoring.definition import Definition
 from orchestrator.authoring.state import encode_payload
 from orchestrator.client.reading import not_found, run_id_of
 from orchestrator.errors import InvalidInput, StaleSignal, UnknownSignal, nearest
@@ -18,12 +19,12 @@ from orchestrator.machine import position
 from orchestrator.runtime import delivery
 from orchestrator.runtime.current import step_of
 from orchestrator.runtime.engine import Engine, log
-from orchestrator.runtime.transactions import UnitOfWork, schema_map_of, writing
+from orchestrator.runtime.transactions import UnitOfWork, schema_map_of, writing, writing_apart
 from orchestrator.validation import whole
 from orchestrator_stores.columns import digest
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages import events, inbox
-from orchestrator_stores.records import InboxMessage, RunRow
+from orchestrator_stores.records import NO_VISIT, InboxMessage, RunRow
 from orchestrator_stores.runs import checkpoints
 
 
@@ -34,12 +35,30 @@ class _Sending:
     token: str | None
     sender: str | None
     session: Any
+    asked: bool
+
+
+class Sent(NamedTuple):
+    """The run that took a signal. `message_id` is None if its `dedupe` had been sent before."""
+
+    run_id: str
+    message_id: int | None
+    token: str | None
+
+
+def name_of(source: str | Signal | Event, kind: type[Signal | Event]) -> str:
+    """The name of a signal or an event, which may be given as its object."""
+    if isinstance(source, Signal | Event) and not isinstance(source, kind):
+        remedy = "That is an Event: use publish." if kind is Signal else "That is a Signal: send it with signal or ask."
+        raise InvalidInput(f"{source.name!r} cannot be sent this way. {remedy}")
+    what = "A signal's name" if kind is Signal else "An event's name"
+    return source.name if isinstance(source, Signal | Event) else validation.name(source, what)
 
 
 def signal(
     engine: Engine,
     run_id: Any,
-    name: str,
+    name: str | Signal,
     payload: Any,
     dedupe: Any,
     visit: int | None,
@@ -49,15 +68,32 @@ def signal(
     answers: int | None = None,
 ) -> bool:
     """With `answers`, only if the run has still been sent exactly that many signals."""
-    run_id, name = run_id_of(run_id), validation.name(name, "A signal's name")
+    return send(engine, run_id, name, payload, dedupe, visit, session, by=by, answers=answers).message_id is not None
+
+
+def send(
+    engine: Engine,
+    run_id: Any,
+    source: str | Signal,
+    payload: Any,
+    dedupe: Any,
+    visit: int | None = None,
+    session: Any = None,
+    *,
+    by: object = None,
+    answers: int | None = None,
+    asked: bool = False,
+) -> Sent:
+    """A signal that is `asked` commits by itself, since its sender goes on to wait for the reply."""
+    run_id, name = run_id_of(run_id), name_of(source, Signal)
     dedupe = None if dedupe is None else validation.key(dedupe, "dedupe")
     if visit is not None:
         whole(visit, 1, "visit", InvalidInput)
     # A dedupe belongs to the run that the sender named, whichever of its children takes the signal.
-    sending = _Sending(name, payload, dedupe and digest(run_id, name, dedupe), validation.actor(by), session)
+    sending = _Sending(name, payload, dedupe and digest(run_id, name, dedupe), validation.actor(by), session, asked)
     while True:
         try:
-            return _signal(engine, run_id, sending, visit, answers)
+            return Sent(run_id, _signal(engine, run_id, sending, visit, answers), sending.token)
         except UnknownSignal:
             if not (child := _relayed_to(engine, run_id, name, visit)):
                 raise
@@ -75,9 +111,9 @@ def _relayed_to(engine: Engine, run_id: str, name: str, visit: int | None) -> st
     return child
 
 
-def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, answers: int | None) -> bool:
+def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, answers: int | None) -> int | None:
     database, name, token = engine.database, sending.name, sending.token
-    with writing(engine, sending.session) as unit:
+    with writing_apart(engine) if sending.asked else writing(engine, sending.session) as unit:
         now = database.now()
         # A caller's transaction locks no run: it may hold the hero, which the run's step may be waiting for.
         # A dedupe may have to wait for such a transaction, so then the lock is taken only after the insert.
@@ -90,18 +126,20 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
         awaited = _awaited(engine, run, name)
         text = encode_payload(awaited.adapter, sending.payload, engine.bounds, f"The payload of signal {name!r}")
         if token and unit.latest(lambda connection: inbox.has_seen(connection, token)):
-            return False
+            return None
         if answers is not None and unit.latest(lambda connection: inbox.count_signals(connection, run_id)) != answers:
             raise _already_answered(run)
         message = InboxMessage(
             run_id, InboxKind.SIGNAL, name, text, _visit_for(engine, run, awaited, visit), token, sending.sender
         )
         message.payload_info = _payload_info(engine, sending.payload, text)
-        if not inbox.post_once(unit.connection, message, now):
-            return False
+        message.asked = sending.asked or None
+        message_id = inbox.post_once(unit.connection, message, now)
+        if message_id is None:
+            return None
         if unit.joined:
             unit.after_commit(lambda: delivery.deliver(engine, [run_id]))
-            return True
+            return message_id
         if token:
             run = checkpoints.lock(unit.connection, run_id)
             if run is None:
@@ -111,7 +149,7 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
             _check_taken(engine, run, name, visit, message.visit)
         if transition := delivery.read_messages(engine, unit.connection, run)[0]:
             unit.after_commit(lambda: delivery.dispatch(engine, transition))
-    return True
+    return message_id
 
 
 def _payload_info(engine: Engine, payload: Any, text: str) -> str | None:
@@ -123,10 +161,14 @@ def _already_answered(run: RunRow) -> StaleSignal:
     return StaleSignal(f"Run {run.id} was already answered since you looked at it. Look at it again.")
 
 
+def _definition_of(engine: Engine, run: RunRow) -> Definition:
+    return engine.registry.find(run) or engine.registry.named(run.flow)
+
+
 def _awaited(engine: Engine, run: RunRow, name: str) -> Signal:
-    definition = engine.registry.find(run) or engine.registry.named(run.flow)
+    definition = _definition_of(engine, run)
     if name not in definition.signals:
-        is_event = any(wait.name == name for spec in definition.steps.values() for wait in spec.waits)
+        is_event = any(event.name == name for event in definition.events)
         known = ", ".join(map(repr, definition.signals)) or "no signal"
         hint = (
             " That is an Event: use publish."
@@ -145,32 +187,35 @@ def _check_visit(run: RunRow, asked: int | None) -> None:
 def _visit_for(engine: Engine, run: RunRow, awaited: Signal, asked: int | None) -> int | None:
     """The visit that a signal is bound to, so that it cannot reach a later one. An early signal has none."""
     visit = run.visit if not awaited.queue and awaited.name in (run.wait.closed_signals) else None
+    if awaited.name in _definition_of(engine, run).handlers:
+        visit = NO_VISIT
     _check_taken(engine, run, awaited.name, asked, visit)
     return visit
 
 
 def _check_taken(engine: Engine, run: RunRow, name: str, asked: int | None, bound: int | None) -> None:
-    if run.status.ended or position.is_ending(run):
+    if run.status.ended or position.is_ending(run) or (bound == NO_VISIT and run.wait.handlers_closed):
         raise StaleSignal(f"Run {run.id} takes no more signals: it is {run.status if run.status.ended else 'ending'}.")
     _check_visit(run, asked)
     # A deploy may have given the step this signal since the run began to wait there.
-    definition = engine.registry.find(run)
-    spec = definition.find(run.step) if definition else None
+    spec = _definition_of(engine, run).find(run.step)
     awaited = name in (run.wait.awaits) or (spec is not None and name in (spec.awaits))
-    if not position.takes(run, name, bound) or (bound is not None and not awaited):
+    if not position.takes(run, name, bound) or (bound not in (None, NO_VISIT) and not awaited):
         raise StaleSignal(f"Run {run.id} has stopped waiting for {name!r}, and {run.step} is not waiting for it now.")
 
 
-def publish(engine: Engine, name: str, payload: Any, key: Any, dedupe: Any, session: Any) -> bool:
-    name = validation.name(name, "An event's name")
+def publish(engine: Engine, source: str | Event, payload: Any, key: Any, dedupe: Any, session: Any) -> bool:
+    name = name_of(source, Event)
     key = None if key is None else validation.key(key, "An event's key")
     dedupe = None if dedupe is None else validation.key(dedupe, "dedupe")
     what = f"The payload of event {name!r}"
-    specs = [spec for definition in engine.registry.flows.values() for spec in definition.steps.values()]
-    awaited = [event for spec in specs for event in spec.events if event.name == name]
+    definitions = list(engine.registry.flows.values())
+    awaited = [event for definition in definitions for event in definition.events if event.name == name]
+    if isinstance(source, Event) and source not in awaited:
+        awaited.append(source)
     if key is None and awaited and all(wait.key for wait in awaited):
         raise InvalidInput(f"Every step that waits for {name!r} has a key, so without key= it would reach nobody.")
-    if specs and not any(bool(event.key) == (key is not None) for event in awaited):
+    if definitions and not any(bool(event.key) == (key is not None) for event in awaited):
         _warn_of_unawaited(engine, name)
     # Flows may read one event through different models, so each checks it and the payload is stored as given.
     text = engine.bounds.encode(payload, what)
@@ -201,7 +246,7 @@ def _renew(engine: Engine, unit: UnitOfWork, token: str) -> int | None:
 def _warn_of_unawaited(engine: Engine, name: str) -> None:
     """Once for each name. It is no error: a flow that this process has not imported may wait for the event."""
     definitions = engine.registry.flows.values()
-    known = {event.name for definition in definitions for spec in definition.steps.values() for event in spec.events}
+    known = {event.name for definition in definitions for event in definition.events}
     if name in known:
         hint = " Its steps wait for it without a key, so publish it without one."
     elif any(name in definition.signals for definition in definitions):

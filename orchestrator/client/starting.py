@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from orchestrator.client.debouncing import Debouncing
+from orchestrator_stores.engine_state import Debounce
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -11,9 +14,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator import validation
-from orchestrator.authoring.definition import CANVAS, Definition, NewRun
+from orchestrator.authoring.definition import CANVAS, Definition, FieldCodec, NewRun
 from orchestrator.authoring.flow import Flow
-from orchestrator.authoring.state import FlowCodec
 from orchestrator.client.reading import as_left, not_found
 from orchestrator.client.views import snapshot
 from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, nearest
@@ -73,9 +75,9 @@ def new_run_for(
             f"A flow is started from an instance, as in Checkout(order_id=1), by name, or from a Celery signature; "
             f"not {given}."
         )
-    codec = engine.registry.named(flow).codec
-    assert isinstance(codec, FlowCodec)
-    return new_run_for(engine, codec.make(state or {}))
+    definition = engine.registry.named(flow)
+    assert isinstance(definition.codec, FieldCodec)
+    return NewRun(definition, definition.codec.dump(definition.codec.make(state or {})))
 
 
 def _routing(where: Placement) -> tuple[str | None, int | None]:
@@ -112,6 +114,7 @@ def start(
     on_duplicate: str,
     session: Any,
     dedupe: Any = None,
+    debounce: Debouncing | None = None,
 ) -> RunRow:
     one_of(on_duplicate, POLICIES, "on_duplicate", InvalidInput)
     new, context = _placed(engine, new, where)
@@ -124,7 +127,11 @@ def start(
     fields["schema_map"] = schema_map_of(engine, session, hero)
     policy = on_duplicate if exclusive else "allow"
     dedupe = None if dedupe is None else validation.key(dedupe, "dedupe")
-    with writing(engine, session, hero, one_statement=policy != "replace" and dedupe is None) as unit:
+    if debounce:
+        debounce.check(new, where.delay, has_identity=hero is not None or key is not None)
+        fields["debouncing"] = debounce
+    one_statement = policy != "replace" and not (dedupe or debounce or new.definition.handler_events)
+    with writing(engine, session, hero, one_statement=one_statement) as unit:
         if dedupe is None:
             return _insert(engine, unit, new, fields, policy)
         token = digest(new.definition.name, dedupe, *schema_maps.scope(fields["schema_map"]))
@@ -166,14 +173,15 @@ def _insert_for_token(
 
 def _insert(engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any], policy: str) -> RunRow:
     now = engine.database.now()
+    if "debouncing" in fields:
+        return _insert_debounced(engine, unit, new, dict(fields), policy)
     if policy == "allow":
         run = _new_run(engine, new, now, **fields)
         checkpoints.insert(unit.connection, [run])
         _announce_later(engine, unit, [run])
         return run
-    parts = (new.definition.name, fields.get("hero_type"), fields.get("hero_id"), fields["run_key"])
-    identity = schema_maps.unique_key(*parts, fields.get("schema_map"))
-    find_rivals = partial(schema_maps.runs_with_key, key=identity, key_without_map=schema_maps.unique_key(*parts, None))
+    identity = _identity(new, fields, fields.get("schema_map"))
+    find_rivals = partial(schema_maps.runs_with_key, key=identity, key_without_map=_identity(new, fields, None))
     # The index decides. Looking first finds a waiting replacement, and spares MySQL's lock on a duplicate.
     rivals = unit.committed(find_rivals)
     while not rivals:
@@ -202,6 +210,24 @@ def _insert(engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any
     inbox.post(unit.connection, [replacement(rival.id, run.id) for rival in rivals], now)
     _announce_later(engine, unit, [run])
     unit.after_commit(lambda: delivery.deliver(engine, [rival.id for rival in rivals]))
+    return run
+
+
+def _identity(new: NewRun, fields: dict[str, Any], schema_map: str | None) -> str:
+    parts = (new.definition.name, fields.get("hero_type"), fields.get("hero_id"), fields["run_key"])
+    return schema_maps.unique_key(*parts, schema_map)
+
+
+def _insert_debounced(engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any], policy: str) -> RunRow:
+    debouncing, identity = fields.pop("debouncing"), _identity(new, fields, fields["schema_map"])
+    if policy != "allow":
+        fields |= {"wanted_key": identity, "exclusive": True}
+    new = replace(new, delay=debouncing.first_wait)
+    run = _new_run(engine, new, engine.database.now(), debounce=Debounce(replaces=policy == "replace"), **fields)
+    if waiting := debouncing.join(engine, unit, identity, run):
+        return waiting
+    checkpoints.insert(unit.connection, [run])
+    _announce_later(engine, unit, [run])
     return run
 
 
@@ -258,6 +284,8 @@ def restart_refusal(engine: Engine, run: RunRow) -> str | None:
     """Why the run cannot be restarted at any step, if it cannot."""
     if not run.status.ended:
         return f"Cannot restart run {run.id}: it is {run.status}. Resume it, or cancel it first."
+    if run.restart.undoes:
+        return f"Run {run.id} only undoes run {run.restart.effects_in}. Restart that one, or its parent."
     definition = engine.registry.find(run)
     return definition.why_not_start() if definition and definition.why_not_start else None
 
@@ -297,7 +325,7 @@ def restart(
         raise InvalidTransition(
             f"{old.flow} has no step {name!r}.{nearest(name, definition.targets)} Name the step to restart at."
         )
-    if old.version > definition.version or (old.version < definition.version and not definition.upgrades):
+    if not definition.can_load(old.version):
         raise InvalidTransition(
             f"Run {old.id} was saved by version {old.version}, which version {definition.version} cannot load."
         )

@@ -72,6 +72,8 @@ def target_for(action: str, run: RunRow, last_entry: int, which: queries.RunFilt
     if run.status is Status.WAITING:
         target = replace(target, visit=run.visit, status=run.status)
     # Not the fence, which a polling step changes at each tick.
+    if action == "wake":
+        target = replace(target, visit=run.visit)
     if action == "skip":
         target = replace(target, visit=run.visit, phase=run.phase)
     return target

@@ -11,7 +11,7 @@ from typing import Any
 
 from orchestrator.authoring.definition import Definition, StepSpec
 from orchestrator.authoring.options import Signal
-from orchestrator.machine import children, position, routing
+from orchestrator.machine import children, interruptions, position, routing
 from orchestrator.machine.inputs import ErrorInfo
 from orchestrator.machine.payloads import CancelRequest, Payload, TicketRelease
 from orchestrator_stores.engine_state import (
@@ -64,6 +64,12 @@ class TransitionBuilder:
         spec = self.spec
         assert spec is not None
         return spec
+
+    @property
+    def work(self) -> StepSpec:
+        """The handler that the run is at, or else `step`."""
+        handler = self.definition.handler_of(self.run) if self.definition else None
+        return handler or self.step
 
     def later(self, seconds: float) -> datetime:
         return self.now + timedelta(seconds=seconds)
@@ -168,6 +174,9 @@ class TransitionBuilder:
         return max(since or self.now, self.now)
 
     def start_after_hold(self) -> None:
+        if self.run.control.unprepared:
+            self.begin_now(Phase.PREPARE)
+            return
         since = self.take_start_time()
         if self.run.phase is Phase.LEAVE:  # restarted after a step that was complete
             self.ready()
@@ -219,7 +228,9 @@ class TransitionBuilder:
         """Wait for the next thing that the visit needs: a signal, a tick, its children, a reminder or its deadline."""
         run, wait = self.run, self.run.wait
         alarm = earliest(run.deadline_at, wait.remind_at)
-        if run.related.child_group and position.spawned_here(run):
+        if run.phase is Phase.JOIN_REST:
+            self.compensate_next()
+        elif run.related.child_group and position.spawned_here(run):
             run.phase = Phase.JOIN
             self._join(run.related.child_group, alarm)
         elif position.signalled(run) or (wait.listening and position.events_changed(run, self.spec)):
@@ -232,14 +243,15 @@ class TransitionBuilder:
     def again(self, after: float, reason: str | None = None) -> None:
         """Another attempt at the same work, unless the deadline comes first."""
         run = self.run
-        deadline = None if position.wait_satisfied(run) else run.deadline_at
+        deadline = None if position.wait_satisfied(run) or run.phase is Phase.HANDLE else run.deadline_at
         run.attempt += 1
         self.ready(earliest(self.later(after), deadline), reason)
 
     def _join(self, group: ChildGroup, alarm: datetime | None) -> None:
         run, move = self.run, self.run.control.next_move
-        if move is None and group.failure and group.on_error == "fail":
-            self.leave(End(status=Status.FAILED, reason=group.failure, error_type="ChildFailed"))
+        failure = children.failure_of(group)
+        if move is None and failure:
+            self.leave(End(status=Status.FAILED, reason=failure, error_type="ChildFailed"))
             return
         if not position.live_children(run):
             self.leave(move or NEXT)
@@ -269,6 +281,8 @@ class TransitionBuilder:
     def leave(self, move: Move) -> None:
         """End the visit's waits, then its children, then run its last hook. Calling it again changes where to."""
         run, group, first = self.run, self.run.related.child_group, self.run.control.next_move is None
+        if interruptions.restore(run) and isinstance(move, End):
+            self.close_handlers()
         self.stop_waiting()
         if isinstance(move, End) and move.status is Status.CANCELLED:
             self.set_aside(exited=False)
@@ -308,10 +322,20 @@ class TransitionBuilder:
         self._discard(wait.closed_signals)
         if wait.subscribed:
             # A cancel can end a visit in the very transition that opens it.
-            self.out.unsubscribe, self.out.subscribe = True, {}
+            self.out.unsubscribe = True
+            self.out.subscribe = {name: new for name, new in self.out.subscribe.items() if name in wait.handled}
         run.deadline_at = run.wait_digest = wait.tick_at = wait.remind_at = None
         wait.awaits, wait.topics, wait.reminded = {}, {}, 0
         wait.listening = wait.subscribed = False
+
+    def close_handlers(self) -> None:
+        """No handler runs from now on, and the messages that wait for one go unused."""
+        wait = self.run.wait
+        self._discard(wait.handled)
+        if wait.handler_topics:
+            self.out.unsubscribe_handlers = True
+            self.out.subscribe = {name: new for name, new in self.out.subscribe.items() if name not in wait.handled}
+        wait.handlers_closed, wait.handler_topics = bool(wait.handled), {}
 
     def _discard(self, names: Iterable[str]) -> None:
         wait = self.run.wait
@@ -319,7 +343,8 @@ class TransitionBuilder:
             if count := wait.unread.get(name):
                 wait.unread = {other: left for other, left in wait.unread.items() if other != name}
                 self.out.discard.append(name)
-                self.returns_events |= wait.subscribed
+                self.out.answers = True
+                self.returns_events |= wait.subscribed or name in wait.handler_topics
                 outcome = Outcome.KEPT if self._hears_again(name) else Outcome.UNUSED
                 self.record("signal", outcome, detail=name if count == 1 else f"{name} ({count} times)")
 
@@ -337,6 +362,13 @@ class TransitionBuilder:
             move = self.cancelling
         if run.entered_at:
             self.notify("step_left")
+        ends = isinstance(move, End) or (isinstance(move, Next) and not (spec and spec.next))
+        if ends and position.handlers_listen(run) and position.for_handlers(run):
+            # What has been accepted for a handler is handled before the run ends.
+            run.control.next_move = move
+            self.forget_entry()
+            self.begin_now(Phase.LEAVE)
+            return
         match move:
             case Goto():
                 self.go(move.step)
@@ -359,30 +391,44 @@ class TransitionBuilder:
             # The finalizer is over. Its own failure counts only against a run that had not failed already.
             if cleanup.ending.status is Status.FINISHED:
                 self.plan_end(how)
-            self.end()
+            if self.run.related.background:
+                cleanup.finalized = True
+                self.compensate_next()
+            else:
+                self.end()
             return
         self.plan_end(how)
-        if how.status is not Status.FINISHED and (cleanup.compensable or (definition and definition.compensable)):
+        has_effects = cleanup.compensable or cleanup.undoes_children or (definition and definition.compensable)
+        if how.status is not Status.FINISHED and has_effects:
             self.begin_now(Phase.PLAN_COMPENSATION)
         else:
             self.compensate_next()
 
     def plan_end(self, how: End) -> None:
         run, planned = self.run, self.run.cleanup.ending
+        if run.wait.handled:
+            self.close_handlers()
         if planned is None and self.definition and self.definition.finalizer:
             run.restart.before_finalizer = BeforeFinalizer(status=how.status, child_group=run.related.child_group)
         place = planned.place if planned else Position(run.step, run.visit, run.tick, run.step_no)
         run.cleanup.ending = PlannedEnd(status=how.status, reason=how.reason, error_type=how.error_type, place=place)
 
     def compensate_next(self) -> None:
-        """Begin the next compensation, else the finalizer, else end the run."""
-        cleanup = self.run.cleanup
-        if cleanup.compensations:
+        """Once no child is left, begin the next compensation, else the finalizer, else end the run."""
+        run, cleanup = self.run, self.run.cleanup
+        if run.related.background:
+            self.begin(Phase.JOIN_REST)
+            self.wait(None, children.waiting_reason(run.related.background))
+        elif run.phase is Phase.JOIN_REST and self.definition is None and cleanup.needs_code:
+            self.ready()
+        elif cleanup.compensations:
             self._new_visit(cleanup.compensations[0].step)
             self.begin_now(Phase.COMPENSATE)
+        elif cleanup.unplanned_before:
+            self.begin_now(Phase.PLAN_COMPENSATION)
         elif self.definition is None and cleanup.needs_code:
             self.begin_now(Phase.COMPENSATE)
-        elif self.definition and self.definition.finalizer:
+        elif self.definition and self.definition.finalizer and not (cleanup.finalized or run.restart.undoes):
             self.go(self.definition.finalizer)
         else:
             self.end()
@@ -420,7 +466,7 @@ class TransitionBuilder:
             if run.ticket and not self.keeps_ticket:
                 self.post(run.id, InboxKind.RELEASE_TICKET, TicketRelease(ticket=run.ticket))
                 run.ticket = None
-        if self.returns_events or (self.wants_events and run.wait.subscribed):
+        if self.returns_events or (self.wants_events and (run.wait.subscribed or run.wait.handler_topics)):
             self.post(run.id, InboxKind.SUBSCRIBED)
         if run.parent_id:
             update = children.update_for_parent(before, run)

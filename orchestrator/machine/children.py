@@ -4,30 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from orchestrator.authoring.results import StepResult
 from orchestrator.machine import position
 from orchestrator.machine.payloads import ChildUpdate
 from orchestrator_stores.engine_state import ChildGroup
 from orchestrator_stores.enums import Status
-from orchestrator_stores.records import RunRow
+from orchestrator_stores.records import NO_VISIT, RunRow
 
 _NAMED_CHILDREN = 5
 
 
-def new_group(parent: RunRow, children: Sequence[RunRow], limit: int | None, on_error: str) -> ChildGroup:
+def new_group(parent: RunRow, children: Sequence[RunRow], spawn: StepResult) -> ChildGroup:
     """After a restart, some of the children have finished already."""
     finished = [number for number, child in enumerate(children) if child.status.ended]
     released = next((number for number, child in enumerate(children) if child.control.held), len(children))
-    old = parent.related.child_group
+    old, carried = parent.related.child_group, parent.restart.carried
+    earlier_winners = set(carried.group.winners or ()) if carried else set()
+    winners = sorted(finished, key=lambda number: number not in earlier_winners)[: spawn.until]
     return ChildGroup(
         parent=parent.id,
         visit=parent.visit,
         total=len(children),
-        on_error=on_error,
-        limit=limit or len(children),
+        on_error=spawn.on_error,
+        limit=spawn.limit or len(children),
         released=released,
         ahead=tuple(number for number in finished if number >= released),
         ended=len(finished),
         before=as_ended(old) if old else None,
+        named=spawn.names is not None or None,
+        undo=spawn.undo or None,
+        until=spawn.until,
+        winners=tuple(winners) if spawn.until else None,
     )
 
 
@@ -40,6 +47,10 @@ def as_ended(group: ChildGroup) -> ChildGroup:
         on_error=group.on_error,
         limit=group.limit,
         ended=group.total,
+        named=group.named,
+        undo=group.undo,
+        until=group.until,
+        winners=group.winners,
     )
 
 
@@ -54,9 +65,12 @@ def update_for_parent(before: RunRow, child: RunRow) -> ChildUpdate | None:
             failure = (
                 f"Child {child.child_no} ({child.label or child.flow}, run {child.id}) {child.status}: {child.reason}"
             )
-        return ChildUpdate(id=child.id, no=child.child_no, stuck=stuck, ended=1, failure=failure)
+        undoable = position.can_be_undone(child)
+        return ChildUpdate(
+            id=child.id, no=child.child_no, stuck=stuck, ended=1, failure=failure, visit=child.parent_visit, undoable=undoable
+        )
     if stuck:
-        return ChildUpdate(id=child.id, stuck=stuck, ended=0, failure=None)
+        return ChildUpdate(id=child.id, stuck=stuck, ended=0, failure=None, visit=child.parent_visit)
     return None
 
 
@@ -88,8 +102,22 @@ def released(group: ChildGroup) -> ChildGroup:
     return group.model_copy(update={"released": count, "ahead": tuple(sorted(ahead))})
 
 
+def failure_of(group: ChildGroup) -> str | None:
+    """Why the parent must fail, if it must."""
+    if group.until is None:
+        return group.failure if group.on_error == "fail" else None
+    if position.is_won(group) or group.total - group.failed >= group.until:
+        return None
+    return f"Too few children can still finish: {group.failed} of {group.total} have not, and {group.until} must. {group.failure}"
+
+
 def waiting_reason(group: ChildGroup) -> str:
-    reason = f"Waiting for {group.total - group.ended} of {group.total} children."
+    live = group.total - group.ended
+    reason = f"Waiting for {live} of {group.total} children."
+    if group.visit == NO_VISIT:
+        reason = f"Waiting for children that have lost a race or are being undone ({live} left)."
+    elif group.until is not None:
+        reason = f"Waiting for the first {group.until - len(group.winners or ())} of {live} children."
     if not group.stuck:
         return reason
     named = f"Child {group.stuck_ids[0]}" if group.stuck_ids else "A child"

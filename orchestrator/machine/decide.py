@@ -7,13 +7,16 @@ from datetime import datetime
 from typing import assert_never
 
 from orchestrator.authoring.definition import Definition
-from orchestrator.machine import failures, inbox, inputs, operators, position, results
+from orchestrator.machine import branches, failures, handlers, inbox, inputs, operators, position, results
 from orchestrator.machine.builder import HELD_REASON, TransitionBuilder, earliest
-from orchestrator.machine.payloads import replacement
+from orchestrator.machine.payloads import Successor, replacement
 from orchestrator.machine.routing import Rules, schedule_message
 from orchestrator_stores.engine_state import NEXT, End, Goto, PauseRequest
-from orchestrator_stores.enums import HookName, Outcome, Phase, Status
+from orchestrator_stores.enums import HookName, InboxKind, Outcome, Phase, Status
 from orchestrator_stores.records import RunRow, Transition
+
+
+DEBOUNCE_REASON = "Waiting for its starts to stop. It begins with the state of the latest."
 
 
 def decide(
@@ -32,15 +35,21 @@ def decide(
     builder = TransitionBuilder(run, now, rules, definition)
     builder.arrival = arrival
     builder.take_new_signals()
+    if run.wait.handled or (definition and definition.handlers):
+        handlers.learn_names(builder, definition.handlers if definition else ())
     if isinstance(happened, inputs.Delivered):
         inbox.deliver(builder, happened.messages)
-    elif isinstance(happened, inputs.Wake):
-        if run.status is Status.WAITING and run.phase is Phase.TICK and not run.ticket:
+    elif isinstance(happened, inputs.Recheck):
+        builder.keeps_ticket = True
+        if happened.handlers:
+            builder.run.handler_digest = position.OUTDATED
+        elif run.status is Status.WAITING and run.phase is Phase.TICK and not run.ticket:
             builder.ready()
     elif isinstance(happened, inputs.Action):
         operators.apply(builder, happened)
     else:
         _end_attempt(builder, happened, output)
+    handlers.interrupt_if_due(builder, yielded=isinstance(happened, inputs.Yielded))
     return builder.finish()
 
 
@@ -48,9 +57,14 @@ def first(run: RunRow, now: datetime, rules: Rules, definition: Definition, arri
     """A new run's first position. Its `due_at` is when its first step's own delay begins."""
     builder = TransitionBuilder(run, now, rules, definition)
     builder.arrival = arrival
-    if run.control.held or run.wanted_key:
+    builder.run.wait.handled = tuple(sorted(definition.handlers))
+    builder.run.control.unprepared = definition.described or run.options.debounce is not None
+    if run.control.held or run.wanted_key or builder.run.control.unprepared:
         builder.run.wait.tick_at = run.due_at
-    if run.control.held:
+    if run.options.debounce:
+        builder.begin(Phase.ACQUIRE_KEY)
+        builder.ready(run.due_at, DEBOUNCE_REASON)
+    elif run.control.held:
         builder.wait(None, HELD_REASON)
     elif run.wanted_key:
         builder.begin(Phase.ACQUIRE_KEY)
@@ -59,6 +73,8 @@ def first(run: RunRow, now: datetime, rules: Rules, definition: Definition, arri
         builder.ready()
     elif run.phase is Phase.TICK:
         builder.arrived(now)
+    elif builder.run.control.unprepared:
+        builder.start_after_hold()
     else:
         builder.arrive(run.due_at or now)
     return builder.finish().run
@@ -79,34 +95,54 @@ def _end_attempt(builder: TransitionBuilder, report: inputs.AttemptReport, outpu
     request, run.control.request = run.control.request, None
     if isinstance(request, End):
         builder.cancelling = request
+    if isinstance(request, End) and run.phase is not Phase.HANDLE:
+        builder.close_handlers()
     if not isinstance(report, inputs.CodeMissing):
         run.attempts.code_missing_since = None
     if output and builder.definition:
         run.state, run.step_no, run.hidden = output.state, output.step_no, output.hidden
         run.version = builder.definition.version
         run.progress_done, run.progress_total = output.progress or (run.progress_done, run.progress_total)
-    _apply_report(builder, report, output.output if output else None)
+    if output and output.handler_topics is not None:
+        handlers.subscribe(builder, output.handler_topics)
+    _apply_report(builder, report, output)
     run.attempts.woken_while_running = False
     if output and output.topics and run.wait.subscribed and run.visit == builder.out.before.visit:
         builder.subscribe(output.topics)
     if isinstance(request, End) and not run.status.ended and not position.is_ending(run):
+        builder.close_handlers()
         builder.leave(request)
     elif isinstance(request, PauseRequest) and run.status in (Status.READY, Status.WAITING):
         builder.pause(request.reason)
 
 
-def _apply_report(builder: TransitionBuilder, report: inputs.AttemptReport, recorded: str | None) -> None:
+def _apply_report(builder: TransitionBuilder, report: inputs.AttemptReport, output: inputs.AttemptOutput | None) -> None:
     run = builder.run
     if getattr(report, "hook", None) is HookName.AFTER:
         run.phase = Phase.REMIND
     match report:
+        case inputs.Returned(hook=HookName.HANDLER):
+            handlers.returned(builder, report, output)
         case inputs.Returned():
-            results.apply(builder, report, recorded)
+            results.apply(builder, report, output)
+        case inputs.Refused():
+            _refused(builder, report)
+        case inputs.Prepared():
+            _prepared(builder)
+        case inputs.Yielded():
+            builder.ready()
+            builder.keeps_ticket = True
+        case inputs.MessageFound(message):
+            handlers.found(builder, message)
+        case inputs.ChildrenToUndo():
+            branches.undo_children(builder, report)
+        case inputs.StartsGoOn(until):
+            builder.ready(until, DEBOUNCE_REASON)
         case inputs.Respawned(spawn, deadline_at):
             run.deadline_at = deadline_at
             results.apply(builder, spawn, None)
         case inputs.HookDone(hook, detail):
-            builder.record_attempt(Outcome.DONE, hook, detail=detail, output=recorded)
+            builder.record_attempt(Outcome.DONE, hook, detail=detail, output=output.output if output else None)
             builder.after_hook(hook)
         case inputs.DelayComputed(due_at):
             builder.arrived(due_at)
@@ -122,8 +158,9 @@ def _apply_report(builder: TransitionBuilder, report: inputs.AttemptReport, reco
             _no_code_due(builder)
         case inputs.Throttled(until):
             _throttled(builder, until)
-        case inputs.CompensationPlanned(compensations):
-            run.cleanup.compensations, run.cleanup.compensated = tuple(compensations), bool(compensations)
+        case inputs.CompensationPlanned(compensations, unplanned_before):
+            run.cleanup.compensations, run.cleanup.unplanned_before = tuple(compensations), unplanned_before
+            run.cleanup.compensated |= bool(compensations)
             builder.compensate_next()
         case inputs.KeyChecked(others):
             _key_checked(builder, others)
@@ -139,6 +176,26 @@ def _apply_report(builder: TransitionBuilder, report: inputs.AttemptReport, reco
             failures.rolled_back(builder, report)
         case _:
             assert_never(report)
+
+
+def _refused(builder: TransitionBuilder, report: inputs.Refused) -> None:
+    run = builder.run
+    builder.record_attempt(Outcome.REJECTED, report.hook, detail=f"{report.message.name}: {report.reason}")
+    results.use(builder, report.message, report.reason, rejected=True)
+    if run.phase is Phase.HANDLE:
+        handlers.go_back(builder)
+    else:
+        builder.begin(Phase.TICK)
+        run.tick += 1  # the next message gets another idempotency key
+        builder.schedule_next()
+
+
+def _prepared(builder: TransitionBuilder) -> None:
+    if builder.run.phase is Phase.HANDLE:
+        handlers.go_back(builder)
+    else:
+        builder.run.control.unprepared = False
+        builder.start_after_hold()
 
 
 def _opened(builder: TransitionBuilder, report: inputs.Opened) -> None:
@@ -211,14 +268,18 @@ def _no_code_due(builder: TransitionBuilder) -> None:
 
 
 def _key_checked(builder: TransitionBuilder, others: Sequence[str]) -> None:
-    run = builder.run
+    run, debounce = builder.run, builder.run.options.debounce
     if not others:
-        run.wanted_key = None
+        run.wanted_key = run.options.debounce = None
         builder.start_after_hold()
-    elif others[-1] > run.id:
+    elif others[-1] > run.id and debounce is None:
         builder.leave(End(status=Status.CANCELLED, reason=f"Replaced by run {others[-1]}."))
     elif run.attempts.woken_while_running:
         builder.ready()
+    elif debounce and not debounce.replaces:
+        for other in others:
+            builder.post(other, InboxKind.AWAIT_END, Successor(successor=run.id))
+        builder.wait(None, f"Waiting for run {others[0]}, which has its hero or key, to end.")
     else:
         builder.out.messages += [replacement(other, run.id) for other in others]
         builder.wait(None, f"Waiting for run {others[0]}, which it replaces, to end.")

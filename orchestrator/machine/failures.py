@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from orchestrator.authoring.options import Retry
-from orchestrator.machine import inputs, position
+from orchestrator.machine import handlers, inputs, position
 from orchestrator.machine.builder import TransitionBuilder
 from orchestrator.machine.next_action import Code, next_action, pending_hook
 from orchestrator_stores.engine_state import NEXT, End
@@ -14,7 +14,7 @@ _AFTER_CONFLICT = Retry(delay=0.02, backoff=2, max_delay=60, jitter=True)
 
 def raised(builder: TransitionBuilder, report: inputs.Raised) -> None:
     """Retry, or do what the step's `Retry.then` says."""
-    run, attempts, retry, error, hook = builder.run, builder.run.attempts, builder.step.retry, report.error, report.hook
+    run, attempts, retry, error, hook = builder.run, builder.run.attempts, builder.work.retry, report.error, report.hook
     if not report.recorded:
         builder.record_attempt(Outcome.TIMEOUT if error.type == "StepTimeout" else Outcome.ERROR, hook, error)
         if hook is None:
@@ -23,21 +23,26 @@ def raised(builder: TransitionBuilder, report: inputs.Raised) -> None:
     if hook in (None, HookName.ON_ENTER) or attempts.lost is LossKind.TIMEOUT:
         attempts.lost = None
     attempts.failures, attempts.crashes, run.error_type = attempts.failures + 1, 0, error.type
+    preparing = run.phase is Phase.PREPARE or (run.phase is Phase.HANDLE and not position.for_handlers(run))
     once = builder.step.at_most_once and hook in position.HAVE_EFFECTS
     what = f"{run.step}'s {hook} raised {error}" if hook else f"{run.step} raised {error}"
+    if run.control.interrupted and run.control.interrupted.name:
+        what = f"The handler of {run.control.interrupted.name!r} raised {error}"
     given_up = End(
         status=Status.FAILED if retry.then == "fail" else Status.CANCELLED, reason=what, error_type=error.type
     )
     if report.retryable and not once and attempts.failures <= retry.max_retries:
         wait = max(retry.wait(attempts.failures, f"{run.id}/{run.visit}"), report.not_before)
         builder.again(wait, f"Retry {attempts.failures} of {retry.max_retries}, after {what}")
-    elif once or run.phase in (Phase.COMPENSATE, Phase.PLAN_COMPENSATION) or retry.then == "pause":
+    elif once or run.phase in (Phase.COMPENSATE, Phase.PLAN_COMPENSATION) or retry.then == "pause" or preparing:
         remedy = "Check whether its effect happened" if once else "Fix the cause"
         builder.pause_after_attempt(f"{what.removesuffix('.')}. {remedy}, then resume, skip or cancel the run.")
     elif run.phase in (Phase.EXIT, Phase.RESET):
         if retry.then != "skip" and not position.is_ending(run):
             run.control.next_move = given_up
         builder.apply_next_move()
+    elif retry.then == "skip" and run.phase is Phase.HANDLE:
+        handlers.skip(builder)
     elif retry.then == "skip" and hook is HookName.AFTER:
         builder.after_hook(hook)
     elif retry.then == "skip":

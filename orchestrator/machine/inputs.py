@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from orchestrator.authoring.results import StepResult
 from orchestrator_stores.engine_state import Compensation
@@ -35,6 +35,8 @@ class AttemptOutput:
     output: str | None = None
     topics: Mapping[str, list[str]] | None = None  # of the step's events, by the keys that this state gives
     hidden: str | None = None  # the run's `hidden` column
+    handler_topics: Mapping[str, list[str]] | None = None  # likewise, of the handlers' events
+    reply: str | None = None  # what `ctx.reply` was given
 
 
 # Reported by the worker that holds the run. `hook` names the code that ran; None is the step's body.
@@ -63,6 +65,32 @@ class Respawned:
 class HookDone:
     hook: HookName
     detail: str | None = None  # for the history
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """The code raised `Rejected` for this message."""
+
+    message: InboxMessage
+    reason: str
+    hook: HookName | None
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """The state has been loaded and is to be saved, with the topics that it gives."""
+
+
+@dataclass(frozen=True, slots=True)
+class Yielded:
+    """No code was called, because a handler goes first."""
+
+
+@dataclass(frozen=True, slots=True)
+class MessageFound:
+    """The oldest of the messages that wait for a handler."""
+
+    message: InboxMessage
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +147,22 @@ class Throttled:
 @dataclass(frozen=True, slots=True)
 class CompensationPlanned:
     compensations: Sequence[Compensation]
+    unplanned_before: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ChildrenToUndo:
+    """The next finished children of a spawn with `undo=True`. Those below the number `before` may follow."""
+
+    ids: Sequence[str]
+    before: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class StartsGoOn:
+    """A further start has put off a debounced run."""
+
+    until: datetime
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,8 +208,10 @@ class Delivered:
 
 
 @dataclass(frozen=True, slots=True)
-class Wake:
-    """A waiting run should be looked at by a worker."""
+class Recheck:
+    """A deploy may have changed the events that the run's step, or its `handlers`, should listen for."""
+
+    handlers: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,10 +238,33 @@ class Cancel:
     force: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Wake:
+    by: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """`changes` are masked, for the history. `state` replaces the one whose digest is `based_on`."""
+
+    by: str | None
+    changes: dict[str, Any]
+    based_on: str
+    state: str
+    version: int
+    hidden: str | None
+
+
 AttemptReport = (
     Returned
     | Respawned
     | HookDone
+    | Refused
+    | Prepared
+    | Yielded
+    | MessageFound
+    | ChildrenToUndo
+    | StartsGoOn
     | Raised
     | NeedsOperator
     | DelayComputed
@@ -210,6 +279,6 @@ AttemptReport = (
     | Lost
     | RolledBack
 )
-Action = Pause | Resume | Skip | Cancel
-ExternalInput = Delivered | Wake | Action
+Action = Pause | Resume | Skip | Cancel | Wake | Patch
+ExternalInput = Delivered | Recheck | Action
 Input = AttemptReport | ExternalInput

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from orchestrator.authoring.definition import Definition
 from orchestrator.machine import position
 from orchestrator.machine.inputs import CodeMissing
-from orchestrator.machine.next_action import Bookkeeping, next_action
+from orchestrator.machine.next_action import Bookkeeping, Code, next_action
 from orchestrator_stores.engine_state import Goto, Next, Repeat
 from orchestrator_stores.enums import Phase
 from orchestrator_stores.records import RunRow
@@ -34,6 +34,9 @@ def missing_code(definition: Definition | None, run: RunRow) -> CodeMissing | No
     for step in needed:
         if definition.find(step) is None:
             return CodeMissing(f"A worker's {run.flow} has no step {step!r}; if it was renamed, say so with `was`.")
+    handled = run.control.interrupted.name if run.control.interrupted else None
+    if handled and action is Code.RUN_HANDLER and handled not in definition.handlers:
+        return CodeMissing(f"A worker's {run.flow} has no handler for {handled!r}, which this run has received.")
     if name := _unexpected_signal(definition, run):
         return CodeMissing(f"A worker's {run.flow}.{run.step} does not wait for {name!r}, which this run has received.")
     if definition.missing and (what_else := definition.missing(run)):

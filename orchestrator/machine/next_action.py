@@ -19,11 +19,16 @@ class Bookkeeping(Enum):
     CONTINUE = auto()
     REPORT_TIMEOUT = auto()
     PAUSE_AFTER_CRASH = auto()
+    UNDO_CHILDREN = auto()
+    FIND_MESSAGE = auto()  # the oldest for a handler
+    YIELD_TO_HANDLER = auto()
 
 
 class Code(Enum):
     """An action that loads the state and may call the flow's code."""
 
+    PREPARE = auto()
+    RUN_HANDLER = auto()
     RESPAWN = auto()
     COMPUTE_DELAY = auto()
     RUN_HOOK = auto()  # that of the run's phase
@@ -39,11 +44,17 @@ NextAction = Bookkeeping | Code
 
 
 def next_action(run: RunRow, step: StepSpec | None, now: datetime) -> NextAction:
-    """The first rule that matches. Without `step` it answers from the row alone.
+    """The first rule that matches. `step` is the run's handler or step. Without it, the answer comes from the row alone.
 
     `now` is the claim's time, so that whoever finds an attempt lost can tell what it was running.
     """
-    return _without_code(run) or _after_interruption(run, step) or _around_visit(run, step) or _in_visit(run, step, now)
+    return (
+        _without_code(run)
+        or _after_loss_or_skip(run, step)
+        or _for_handler(run, step)
+        or _around_visit(run, step)
+        or _in_visit(run, step, now)
+    )
 
 
 def pending_hook(run: RunRow) -> HookName | None:
@@ -60,12 +71,14 @@ def _without_code(run: RunRow) -> Bookkeeping | None:
         return Bookkeeping.ACQUIRE_KEY
     if run.phase is Phase.PLAN_COMPENSATION:
         return Bookkeeping.PLAN_COMPENSATION
-    if run.phase is Phase.LEAVE or (run.phase is Phase.COMPENSATE and not run.cleanup.compensations):
+    if run.phase in (Phase.LEAVE, Phase.JOIN_REST) or (run.phase is Phase.COMPENSATE and not run.cleanup.compensations):
         return Bookkeeping.CONTINUE
+    if run.phase is Phase.COMPENSATE and run.cleanup.compensations[0].children_before is not None:
+        return Bookkeeping.UNDO_CHILDREN
     return None
 
 
-def _after_interruption(run: RunRow, step: StepSpec | None) -> Bookkeeping | None:
+def _after_loss_or_skip(run: RunRow, step: StepSpec | None) -> Bookkeeping | None:
     if run.wait.reminder_skipped:
         return Bookkeeping.CONTINUE
     if run.attempts.lost is LossKind.TIMEOUT:
@@ -76,7 +89,22 @@ def _after_interruption(run: RunRow, step: StepSpec | None) -> Bookkeeping | Non
     return None
 
 
+def _for_handler(run: RunRow, handler: StepSpec | None) -> NextAction | None:
+    interrupted = run.control.interrupted
+    if interrupted is None:
+        return Bookkeeping.YIELD_TO_HANDLER if position.for_handlers(run) and position.handler_is_due(run, None) else None
+    if not position.for_handlers(run):
+        return Code.PREPARE
+    # A process without the code has sent this attempt with the timeout of the step.
+    misrouted = handler is not None and handler.timeout not in (None, run.timeout)
+    if interrupted.name is None or interrupted.skipped or misrouted:
+        return Bookkeeping.FIND_MESSAGE
+    return Code.RUN_HANDLER
+
+
 def _around_visit(run: RunRow, step: StepSpec | None) -> Code | None:
+    if run.phase is Phase.PREPARE:
+        return Code.PREPARE
     if respawns(run):
         return Code.RESPAWN
     if run.phase is Phase.COMPUTE_DELAY:

@@ -26,6 +26,20 @@ class ChildUpdate(Payload):
     stuck: int
     ended: int
     failure: str | None
+    visit: int | None = None  # of its spawn
+    undoable: bool = False  # it has finished, and has something to compensate
+
+
+class UndoRequest(Payload):
+    """Asks a finished child to be compensated. `parent` is told when that is over."""
+
+    parent: str
+
+
+class Successor(Payload):
+    """A run that waits for this one's hero or key."""
+
+    successor: str
 
 
 class CancelRequest(Payload):

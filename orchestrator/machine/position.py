@@ -6,14 +6,17 @@ import hashlib
 from datetime import datetime
 from uuid import UUID
 
-from orchestrator.authoring.definition import StepSpec
-from orchestrator_stores.engine_state import End
+from orchestrator.authoring.definition import Definition, StepSpec
+from orchestrator_stores.engine_state import ChildGroup, End
 from orchestrator_stores.enums import HookName, Phase, Status
-from orchestrator_stores.records import RunRow
+from orchestrator_stores.records import NO_VISIT, RunRow
 
 UNKNOWN_CODE = "UnknownCode"
 CONFLICT = "TransactionConflict"
 IN_VISIT = (Phase.COMPUTE_DELAY, Phase.OPEN_WAIT, Phase.ENTER, Phase.TICK, Phase.REMIND, Phase.JOIN)
+# The phases that a handler may come before. In the others the run has not begun, or is cleaning up.
+INTERRUPTIBLE = (*IN_VISIT, Phase.LEAVE, Phase.EXIT, Phase.RESET)
+OUTDATED = "-"  # a `handler_digest` that no code has
 # The code that `recovery="pause"` runs at most once. None is the body.
 HAVE_EFFECTS = (None, HookName.ON_ENTER, HookName.AFTER)
 PHASE_HOOKS = {
@@ -62,9 +65,45 @@ def owes_exit(run: RunRow) -> bool:
     return run.entered_at is not None or run.attempts.maybe_entered
 
 
+def is_won(group: ChildGroup) -> bool:
+    """True for a race that has all of its winners."""
+    return group.until is not None and len(group.winners or ()) >= group.until
+
+
 def live_children(run: RunRow) -> int:
+    """How many children the run's step waits for. A race's losers are not among them."""
     group = run.related.child_group
-    return group.total - group.ended if group else 0
+    return group.total - group.ended if group and not is_won(group) else 0
+
+
+def can_be_undone(run: RunRow) -> bool:
+    """True for a finished run that may have something to compensate, and has not been compensated."""
+    cleanup = run.cleanup
+    has_effects = bool(cleanup.compensable) or cleanup.undoes_children
+    return run.status is Status.FINISHED and has_effects and not cleanup.compensated
+
+
+def handlers_listen(run: RunRow) -> bool:
+    return not (run.wait.handlers_closed or run.cleanup.ending or run.status.ended)
+
+
+def for_handlers(run: RunRow) -> list[str]:
+    """The names of the delivered messages that wait for a handler."""
+    return [name for name in run.wait.handled if name in run.wait.unread]
+
+
+def handlers_outdated(run: RunRow, definition: Definition | None) -> bool:
+    """True if the handlers' events, or their keys, may not be those that the run subscribed to."""
+    if definition is None:
+        return run.handler_digest == OUTDATED
+    return definition.handler_digest not in (None, run.handler_digest)
+
+
+def handler_is_due(run: RunRow, definition: Definition | None) -> bool:
+    """True if the run must be interrupted: for a handler's message, or to subscribe its handlers anew."""
+    if not (for_handlers(run) or handlers_outdated(run, definition)):
+        return False
+    return handlers_listen(run) and run.phase in INTERRUPTIBLE and not run.control.held
 
 
 def is_ending(run: RunRow) -> bool:
@@ -75,7 +114,7 @@ def is_ending(run: RunRow) -> bool:
 
 def is_blocked_by_pause(run: RunRow) -> bool:
     """True if the run is paused, or waits for a child that is blocked by a pause."""
-    group = run.related.child_group
+    group = run.related.background if run.phase is Phase.JOIN_REST else run.related.child_group
     return run.status is Status.PAUSED or (not run.status.ended and group is not None and group.stuck > 0)
 
 
@@ -91,7 +130,11 @@ def is_rerunning(run: RunRow) -> bool:
 
 def takes(run: RunRow, name: str, visit: int | None) -> bool:
     """True if a signal or event, sent for this visit or for none, may still be used."""
-    if run.status.ended or is_ending(run) or visit not in (None, run.visit):
+    if run.status.ended or is_ending(run):
+        return False
+    if visit == NO_VISIT:
+        return not run.wait.handlers_closed
+    if visit not in (None, run.visit):
         return False
     return name not in run.wait.closed_signals or (visit is not None and bool(run.wait.awaits))
 
@@ -106,4 +149,17 @@ def idempotency_key(run: RunRow, visit: int, tick: int, hook: str | None) -> str
         part = f"{hook}/{tick}"
     else:
         part = f"{hook}/0"
-    return str(UUID(bytes=hashlib.sha256(f"{owner}/{visit}/{part}".encode()).digest()[:16], version=4))
+    return _uuid_of(f"{owner}/{visit}/{part}")
+
+
+def handler_key(run: RunRow, message_id: int | None) -> str:
+    """The idempotency key of a handler. It belongs to the message, wherever the run is."""
+    return _uuid_of(f"{run.id}/handler/{message_id}")
+
+
+def state_digest(run: RunRow) -> str:
+    return _uuid_of(run.state or "")
+
+
+def _uuid_of(text: str) -> str:
+    return str(UUID(bytes=hashlib.sha256(text.encode()).digest()[:16], version=4))

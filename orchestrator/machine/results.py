@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from typing import assert_never
 
-from orchestrator.machine import children
+from orchestrator.machine import branches, children
 from orchestrator.machine.builder import FINISH, TransitionBuilder
-from orchestrator.machine.inputs import Returned
+from orchestrator.machine.inputs import AttemptOutput, Returned
 from orchestrator.machine.next_action import respawns
 from orchestrator_stores.engine_state import NEXT, End, Goto, Repeat
 from orchestrator_stores.enums import HookName, InboxKind, Outcome, Phase, Status
@@ -23,23 +24,18 @@ _OUTCOMES = {
 }
 
 
-def apply(builder: TransitionBuilder, report: Returned, recorded: str | None) -> None:
-    """`recorded` is what the attempt gave `ctx.record`."""
+def apply(builder: TransitionBuilder, report: Returned, output: AttemptOutput | None) -> None:
     run, result, hook, message = builder.run, report.result, report.hook, report.message
     if hook is None:
         builder.enter()
     elif hook is HookName.SKIP_IF:
         builder.forget_entry()
     if not _only_polled(builder, report):
-        detail = result.reason or result.step or (message and message.name)
-        outcome = _OUTCOMES.get(result.kind) or Outcome(result.kind)
-        builder.record_attempt(outcome, hook, report.error, detail=detail, output=recorded)
-        if result.task_id:
-            builder.out.history[-1].task_id = result.task_id
+        record(builder, report, output)
     _apply_extras(builder, report)
     held_back = result.kind in ("reattempt", "pause") or (result.kind == "stay" and hook is not None)
     if message and not held_back:
-        _use(builder, message)
+        use(builder, message, output.reply if output else None)
 
     match result.kind:
         case "done" | "skip":
@@ -50,14 +46,8 @@ def apply(builder: TransitionBuilder, report: Returned, recorded: str | None) ->
             builder.leave(Goto(step=result.step or ""))
         case "repeat":
             builder.leave(Repeat(after=result.after))
-        case "finish":
-            run.result = result.value
-            builder.leave(FINISH)
-        case "fail":
-            error_type = report.error.type if report.error else None
-            builder.leave(End(status=Status.FAILED, reason=result.reason, error_type=error_type))
-        case "cancel":
-            builder.leave(End(status=Status.CANCELLED, reason=result.reason))
+        case "finish" | "fail" | "cancel":
+            apply_ending(builder, report)
         case "pause":
             run.error_type = run.attempts.lost = None
             builder.pause_after_attempt(result.reason or "Paused by its own step.")
@@ -82,6 +72,29 @@ def apply(builder: TransitionBuilder, report: Returned, recorded: str | None) ->
             assert_never(result.kind)
 
 
+def record(builder: TransitionBuilder, report: Returned, output: AttemptOutput | None) -> None:
+    result, message = report.result, report.message
+    detail = result.reason or result.step or (message and message.name)
+    if message and report.hook is HookName.HANDLER and detail != message.name:
+        detail = f"{message.name}: {detail}"
+    outcome = _OUTCOMES.get(result.kind) or Outcome(result.kind)
+    builder.record_attempt(outcome, report.hook, report.error, detail=detail, output=output.output if output else None)
+    if result.task_id:
+        builder.out.history[-1].task_id = result.task_id
+
+
+def apply_ending(builder: TransitionBuilder, report: Returned) -> None:
+    result = report.result
+    if result.kind == "finish":
+        builder.run.result = result.value
+        builder.leave(FINISH)
+    elif result.kind == "fail":
+        error_type = report.error.type if report.error else None
+        builder.leave(End(status=Status.FAILED, reason=result.reason, error_type=error_type))
+    else:
+        builder.leave(End(status=Status.CANCELLED, reason=result.reason))
+
+
 def _apply_extras(builder: TransitionBuilder, report: Returned) -> None:
     run, route = builder.run, report.result.route
     if route:
@@ -102,12 +115,14 @@ def _only_polled(builder: TransitionBuilder, report: Returned) -> bool:
     return report.hook is HookName.GUARD or (run.tick > 0 and run.attempt == 1)
 
 
-def _use(builder: TransitionBuilder, message: InboxMessage) -> None:
-    unread, name = dict(builder.run.wait.unread), message.name or ""
+def use(builder: TransitionBuilder, message: InboxMessage, reply: str | None, *, rejected: bool = False) -> None:
+    """Spend a message. `reply` is JSON text, or the plain reason for which it was `rejected`."""
+    out, unread, name = builder.out, dict(builder.run.wait.unread), message.name or ""
     unread[name] = unread.get(name, 1) - 1
     builder.run.wait.unread = {name: count for name, count in unread.items() if count}
-    builder.out.used = message.id
-    builder.wants_events = message.kind is InboxKind.EVENT
+    out.used, out.reply, out.rejected = message.id, json.dumps(reply) if rejected else reply, rejected
+    out.answers |= bool(message.asked)
+    builder.wants_events |= message.kind is InboxKind.EVENT
 
 
 def _spawn(builder: TransitionBuilder, report: Returned) -> None:
@@ -115,7 +130,9 @@ def _spawn(builder: TransitionBuilder, report: Returned) -> None:
     if builder.cancelling:
         builder.leave(builder.cancelling)
         return
-    run.related.child_group = children.new_group(run, report.children, result.limit, result.on_error)
+    run.related.child_group = children.new_group(run, report.children, result)
+    run.cleanup.undoes_children |= result.undo
+    branches.end_race_if_won(builder)
     run.wait.listening = False
     if run.restart.carried and (run.restart.carried.step == run.step or respawns(builder.out.before)):
         run.restart.carried = None

@@ -27,11 +27,13 @@ def route(run: RunRow, definition: Definition, spec: StepSpec, rules: Rules) -> 
     overrides, cleanup = run.options.overrides, run.cleanup
     hook = spec.hooks.get(position.PHASE_HOOKS.get(run.phase, ""))
     run.step = spec.name
-    run.timeout = spec.timeout or overrides.timeout  # else the worker's own, which its claim sets
-    run.label = overrides.label or spec.label or f"{definition.name}.{hook.name if hook else spec.name}"
-    run.queue = spec.queue or overrides.queue or definition.queue or rules.queue_for(run.label)
-    compensable = definition.compensable or cleanup.compensable
-    cleanup.needs_code = bool(definition.finalizer or compensable or HookName.ON_EXIT in spec.hooks)
+    work = definition.handler_of(run) or spec
+    run.timeout = work.timeout or overrides.timeout  # else the worker's own, which its claim sets
+    run.label = overrides.label or work.label or f"{definition.name}.{hook.name if hook else work.name}"
+    run.queue = work.queue or overrides.queue or definition.queue or rules.queue_for(run.label)
+    compensable = definition.compensable or cleanup.compensable or cleanup.undoes_children
+    has_hooks = definition.finalizer or compensable or HookName.ON_EXIT in spec.hooks
+    cleanup.needs_code = bool(has_hooks or definition.described)
     if HookName.COMPENSATE in spec.hooks and spec.name not in cleanup.compensable:
         cleanup.compensable += (spec.name,)
 

@@ -13,7 +13,7 @@ from orchestrator.authoring.results import StepResult
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.enums import HookName
-from orchestrator_stores.records import RunRow
+from orchestrator_stores.records import InboxMessage, RunRow
 
 
 @dataclass(slots=True)
@@ -29,11 +29,15 @@ class ActiveStep:
     results_made: list[StepResult] = field(default_factory=list)  # by that code, which must return them
     progress: tuple[int, int | None] | None = None
     output: str | None = None  # what `ctx.record` was given
+    message: InboxMessage | None = None  # the signal or event in hand
+    reply: str | None = None  # what `ctx.reply` was given
     timeout: float | None = None  # past which the attempt is late
 
     @property
     def where(self) -> str:
         """Names the running code in an error."""
+        if handler := self.definition.handler_of(self.run):
+            return f"{self.run.flow}.{handler.name}"
         place = f"{self.run.flow}.{self.run.step}"
         return f"{place}'s {self.hook}" if self.hook else place
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from orchestrator.machine import position
 from orchestrator.machine.decide import decide
-from orchestrator.machine.inbox import answers_for_pruned_run
+from orchestrator.machine.inbox import answers_for_pruned_run, needs_state
 from orchestrator.machine.inputs import Delivered, Input
 from orchestrator.machine.payloads import TicketRelease
 from orchestrator.runtime import publishing
@@ -32,6 +32,8 @@ def move(engine: Engine, connection: sa.Connection, run: RunRow, happened: Input
     transition = decide(run, happened, engine.database.estimate(), engine.rules, engine.registry.find_exact(run))
     if transition.run.fence != run.fence:
         engine.environment.windows.admit(transition.run)
+    for child in transition.children:
+        engine.environment.windows.admit(child)
     if not checkpoints.write(connection, transition):
         raise AssertionError(f"Run {run.id} changed while it was locked.")
     return transition
@@ -39,10 +41,7 @@ def move(engine: Engine, connection: sa.Connection, run: RunRow, happened: Input
 
 def dispatch(engine: Engine, transition: Transition, *, in_worker: bool = False, delivers: bool = True) -> None:
     """All that follows a transition's commit. Without `delivers`, its inbox messages are left to the caller."""
-    with outside_steps():
-        for action in transition.after_commit:
-            action()
-        publishing.announce(engine, transition, in_worker=in_worker)
+    _announce(engine, transition, in_worker)
     recipients = [message.run_id for message in transition.messages if message.kind is not InboxKind.REPORT_END]
     if len(recipients) < len(transition.messages):
         _report_end(engine, transition.run, in_worker)
@@ -50,6 +49,15 @@ def dispatch(engine: Engine, transition: Transition, *, in_worker: bool = False,
         deliver(engine, recipients, in_worker=in_worker)
     if position.is_rerunning(transition.before):
         deliver(engine, [transition.run.id], in_worker=in_worker)
+
+
+def _announce(engine: Engine, transition: Transition, in_worker: bool) -> None:
+    if transition.answers:
+        engine.database.notifications.notify(transition.run.id, other_processes=True)
+    with outside_steps():
+        for action in transition.after_commit:
+            action()
+        publishing.announce(engine, transition, in_worker=in_worker)
 
 
 def deliver(engine: Engine, run_ids: Iterable[str], *, in_worker: bool = False, wait: bool = True) -> None:
@@ -104,12 +112,14 @@ def read_messages(
         if _take_events(engine, connection, run):
             messages = inbox.undelivered(connection, run.id)
     news = [message for message in messages if message.kind not in _FOLLOW_UPS]
+    if run.state is None and any(map(needs_state, news)):
+        run = checkpoints.read(connection, run.id, state=True) or run
     return (move(engine, connection, run, Delivered(news)) if news else None), messages
 
 
 def _take_events(engine: Engine, connection: sa.Connection, run: RunRow) -> bool:
     keep = timedelta(seconds=engine.settings.keep_events)
-    listens = run.wait.subscribed and not position.is_ending(run)
+    listens = (run.wait.subscribed or run.wait.handler_topics) and not position.is_ending(run)
     owed = keyed_events.owed_to(connection, run, keep) if listens else []
     keyed_events.give_back(connection, run.id, owed)
     if not owed:
@@ -152,8 +162,7 @@ def _deliver_to(engine: Engine, run_id: str, in_worker: bool, wait: bool, *, at_
             more += [message.run_id for message in answers]
     more += [run_id] if len(messages) == inbox.BATCH else []
     if transition:
-        with outside_steps():
-            publishing.announce(engine, transition, in_worker=in_worker)
+        _announce(engine, transition, in_worker)
         more += [message.run_id for message in transition.messages]
     if run and any(message.kind is InboxKind.REPORT_END for message in messages):
         _report_end(engine, run, in_worker)
@@ -172,8 +181,8 @@ def _route_new_events(engine: Engine, run_id: str) -> list[str]:
 
 
 def collect(engine: Engine, run: RunRow) -> None:
-    """Bring in all that has been committed for one run, before its deadline is acted on."""
-    others = _route_new_events(engine, run.id) if run.wait.subscribed else []
+    """Bring in all that has been committed for one run, before a deadline or a step that it might forestall."""
+    others = _route_new_events(engine, run.id) if run.wait.subscribed or run.wait.handler_topics else []
     while run.id in (more := _deliver_to(engine, run.id, in_worker=True, wait=True, at_once=True)):
         others += more
     deliver(engine, others + more, in_worker=True)

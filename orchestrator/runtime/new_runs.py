@@ -11,10 +11,11 @@ from orchestrator.authoring.definition import Definition, NewRun
 from orchestrator.durations import moment
 from orchestrator.errors import InvalidInput
 from orchestrator.machine.decide import first
+from orchestrator.runtime import topics
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.publishing import message_for
 from orchestrator_stores.columns import digest
-from orchestrator_stores.engine_state import KeyOrigin, Overrides, StartOptions
+from orchestrator_stores.engine_state import Branch, Debounce, KeyOrigin, Overrides, StartOptions
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import backlog
@@ -30,11 +31,14 @@ def new_run(
     exclusive: bool = False,
     origin: KeyOrigin | None = None,
     batch: str | None = None,
+    branch: Branch | None = None,
+    debounce: Debounce | None = None,
     **fields: Any,
 ) -> RunRow:
     """`fields` are those of `RunRow`, such as the hero's. `batch` names the spawn or `start_many` that makes it."""
     definition, run_id = new.definition, fields.pop("id", None) or validation.new_run_id()
     options = StartOptions(origin=origin, exclusive=exclusive, hero_model=hero_model, reports_end=new.reports_end)
+    options.branch, options.debounce = branch, debounce
     redacted = tuple(sorted({*definition.redacted, *new.redacted}))
     if redacted or new.queue or new.timeout or new.label:
         options.overrides = Overrides(queue=new.queue, timeout=new.timeout, label=new.label, redacted=redacted)
@@ -47,6 +51,8 @@ def new_run(
     placed = first(run, now, engine.rules, definition)
     if arrival := arrival_of(placed, definition, now):
         placed = first(run, now, engine.rules, definition, arrival)
+    if definition.handler_events:
+        _subscribe_handlers(placed, definition)
     if "headers" not in fields:  # a child or a restart inherits them
         placed.headers = _starting_headers(engine, placed)
     placed.headers = headers.merged(placed.headers, headers.decode(new.headers))
@@ -55,10 +61,19 @@ def new_run(
     return placed
 
 
+def _subscribe_handlers(run: RunRow, definition: Definition) -> None:
+    """The keys of a run that is yet to be prepared are read then. An event with a key is kept for it meanwhile."""
+    state = None
+    if not run.control.unprepared:
+        state, run.handler_digest = definition.codec.load(run.state or "", run.version), definition.handler_digest
+    found = topics.of_handlers(definition, state, InvalidInput)
+    run.wait.handler_topics = {name: its_topics for name, its_topics in found.items() if its_topics}
+
+
 def _turn_key(run: RunRow, definition: Definition, batch: str | None) -> str | None:
     """What the run takes turns by in a backlog: its `fair_key`, else its limit's key, else its batch."""
     key = run.fair_key
-    if key is None and definition.first_limit_key:
+    if key is None and definition.first_limit_key and not definition.described:
         # A key that needs what a later step sets is no error: that step's attempt asks for it again.
         with contextlib.suppress(Exception):
             key = str(definition.first_limit_key(definition.codec.load(run.state or "", run.version)))

@@ -114,7 +114,14 @@ def writing(engine: Engine, session: Any, hero: Any = None, *, one_statement: bo
             if unit.actions:
                 joined.after_commit(unit)
             return
-    with database.connect() if one_statement else database.transaction() as connection:
+    with writing_apart(engine, one_statement=one_statement) as unit:
+        yield unit
+
+
+@contextmanager
+def writing_apart(engine: Engine, *, one_statement: bool = False) -> Iterator[UnitOfWork]:
+    """A unit that commits by itself, whatever transaction the caller is in."""
+    with engine.database.connect() if one_statement else engine.database.transaction() as connection:
         unit = UnitOfWork(engine, connection, joined=False)
         yield unit
     unit()

@@ -15,18 +15,19 @@ from orchestrator.authoring.hidden_values import Secrets
 from orchestrator.authoring.options import Event, Limit
 from orchestrator.authoring.results import Received, StepResult
 from orchestrator.durations import moment
-from orchestrator.errors import RetryLater, StateError, StepMisuse, StepTimeout
+from orchestrator.errors import Rejected, RetryLater, StateError, StepMisuse, StepTimeout
 from orchestrator.machine import inputs, position
 from orchestrator.machine.next_action import Code
 from orchestrator.runtime import delivery
+from orchestrator.runtime.topics import of_handlers
 from orchestrator.runtime.current import ActiveStep, current
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.faults import error_info
 from orchestrator.runtime.outages import retry_during_outage
-from orchestrator.worker.bookkeeping import timeout_of
+from orchestrator.worker.bookkeeping import MISSING_MESSAGE, timeout_of
 from orchestrator.worker.context import StepContext
 from orchestrator.worker.rollbacks import rolled_back
-from orchestrator.worker.spawn import Spawn, independent
+from orchestrator.worker.spawn import Spawn, independent, spawn_like
 from orchestrator_stores import limits
 from orchestrator_stores.application.isolation import find_conflict
 from orchestrator_stores.application.sessions import StepTransaction
@@ -72,8 +73,8 @@ class Attempt:
         self.secrets = Secrets(run, definition.redacted)
         self.active = ActiveStep(engine, run, definition, transaction, self.secrets, timeout=run.timeout)
         self.ctx = StepContext(self.active)
+        self.work = definition.handler_of(run) or spec
         self.state: Any = None
-        self.message: InboxMessage | None = None
         self.output: inputs.AttemptOutput | None = None
         self.error: BaseException | None = None
         self._admitted = False
@@ -82,7 +83,7 @@ class Attempt:
         token = current.set(self.active)
         try:
             report = self._load_and_run()
-            if isinstance(report, inputs.Returned | inputs.HookDone | inputs.Opened):
+            if isinstance(report, inputs.Returned | inputs.HookDone | inputs.Opened | inputs.Prepared):
                 self._save()
             return report
         except BaseException as error:
@@ -101,20 +102,27 @@ class Attempt:
         return self._due_code()
 
     def _afresh(self) -> inputs.AttemptReport:
-        self.active.progress = self.active.output = None
+        self.active.progress = self.active.output = self.active.reply = None
         self.ctx = StepContext(self.active)
         return self._load_and_run()
 
     def _due_code(self) -> inputs.AttemptReport:
         run, spec = self.run, self.spec
-        if position.expired(run, run.claimed_at or self.ctx.now):
+        if run.phase is not Phase.HANDLE and position.expired(run, run.claimed_at or self.ctx.now):
             # Before any hook, whose writes would hold SQLite's one lock.
             retry_during_outage(lambda: delivery.collect(self.engine, run))
-        if run.phase in position.IN_VISIT and not position.is_ending(run):
+        phase = run.control.interrupted.phase if run.control.interrupted else run.phase
+        if phase in position.IN_VISIT and not position.is_ending(run):
             stop = self._reason_to_cancel()
             if stop:
                 return stop
         match self.action:
+            case Code.PREPARE:
+                return inputs.Prepared()
+            case Code.RUN_HANDLER:
+                self._open_message(self.work)
+                result = self._call(HookName.HANDLER, self.work.body) or StepResult("done")
+                return inputs.Returned(result, HookName.HANDLER, self.active.message)
             case Code.RESPAWN:
                 return self._guard() or self._respawn()
             case Code.COMPUTE_DELAY:
@@ -134,7 +142,8 @@ class Attempt:
             case Code.KEEP_WAITING:
                 return inputs.NoCodeDue()
             case Code.RUN_BODY:
-                self._open_message()
+                if position.has_unread(run):
+                    self._open_message(spec)
                 return self._guard() or self._body()
             case _:
                 assert_never(self.action)
@@ -202,26 +211,26 @@ class Attempt:
         self.active.hook, now = what, self.ctx.now
         return moment(timing(self.state, now) if callable(timing) else timing, now, self.active.where, StepMisuse)
 
-    def _open_message(self) -> None:
-        if not position.has_unread(self.run):
-            return
+    def _open_message(self, taker: StepSpec) -> None:
+        interrupted = self.run.control.interrupted
+        names = [interrupted.name or ""] if interrupted else list(self.run.wait.awaits)
 
         def read() -> InboxMessage | None:
             with self.engine.database.connect() as connection:
-                return inbox.next_held(connection, self.run.id, list(self.run.wait.awaits))
+                return inbox.next_held(connection, self.run.id, names)
 
         self.active.hook = HookName.SIGNAL
-        message = self.message = retry_during_outage(read)
+        message = self.active.message = retry_during_outage(read)
         if message is None:
-            raise StateError("A signal that was delivered is missing from orchestrator_inbox.")
-        adapter = next((wait.adapter for wait in self.spec.waits if wait.name == message.name), None)
+            raise StateError(MISSING_MESSAGE)
+        adapter = next((wait.adapter for wait in taker.waits if wait.name == message.name), None)
         payload = payloads.load(adapter, message.payload, message.payload_info, self.secrets)
         self.ctx.signal = Received(message.name or "", payload)
 
     def _guard(self) -> inputs.AttemptReport | None:
         guard = self.spec.hooks.get(HookName.GUARD)
         result = self._call(HookName.GUARD, guard.code) if guard else None
-        return inputs.Returned(result, HookName.GUARD, self.message) if result else None
+        return inputs.Returned(result, HookName.GUARD, self.active.message) if result else None
 
     def _body(self) -> inputs.AttemptReport:
         spec, result = self.spec, None
@@ -238,12 +247,12 @@ class Attempt:
             self.error = result.error
             started = [independent(self.engine, self.run, new, self.ctx.now) for new in result.starts]
             error = None if result.error is None else error_info(result.error)
-            return inputs.Returned(result, None, self.message, started=started, error=error)
-        spawn = Spawn(self.engine, self.run, self.ctx.now, result.limit)
+            return inputs.Returned(result, None, self.active.message, started=started, error=error)
+        spawn = Spawn(self.engine, self.run, self.ctx.now, result)
         if result.continues_children and self.run.related.child_group:
             spawn.add_carried(self.run.related.child_group)
-        spawn.add_new(result.children)
-        return inputs.Returned(result, None, self.message, spawn.children, spawn.history)
+        spawn.add_new()
+        return inputs.Returned(result, None, self.active.message, spawn.children, spawn.history)
 
     def _admit(self, limit: Limit) -> inputs.AttemptReport | None:
         self.active.hook = HookName.LIMIT
@@ -267,9 +276,9 @@ class Attempt:
         assert carried is not None
         deadline = None if spec.deadline is None else self._time(HookName.DEADLINE, spec.deadline)
         self.active.hook = HookName.RESTART
-        spawn = Spawn(self.engine, self.run, self.ctx.now, carried.group.limit)
+        result = spawn_like(carried.group)
+        spawn = Spawn(self.engine, self.run, self.ctx.now, result)
         spawn.add_carried(carried.group)
-        result = StepResult("spawn", limit=carried.group.limit, on_error=carried.group.on_error)
         return inputs.Respawned(inputs.Returned(result, None, None, spawn.children, spawn.history), deadline)
 
     def _hook(self, kind: HookName) -> inputs.AttemptReport:
@@ -302,7 +311,7 @@ class Attempt:
         for made in self.active.results_made:
             if made is not value:
                 raise StepMisuse(f"{where} made ctx.{made.kind}() but did not return it. Add `return`.")
-        allowed = _RESULTS.get(hook, self.spec.results)
+        allowed = _RESULTS.get(hook, self.work.results)
         if value and allowed is not None and value.kind not in allowed:
             raise StepMisuse(f"{where} cannot return ctx.{value.kind}(); it may return {', '.join(allowed)}.")
         if value and value.kind == "wait" and not (self.spec.waits and self.run.entered_at):
@@ -315,10 +324,16 @@ class Attempt:
             raise StepMisuse(f"{self.active.where} set ctx.step_no to {ctx.step_no!r}; it must be a whole number.")
         state = self.definition.codec.dump(self.state)
         topics = self._topics(keep=self.spec.awaits) if self.run.wait.subscribed else None
+        handler_topics = None
+        if self.definition.handler_events or self.run.wait.handler_topics:
+            handler_topics = of_handlers(self.definition, self.state, StepMisuse)
         self.transaction.flush()
         if self._late():
             raise timeout_of(self.run)
-        self.output = inputs.AttemptOutput(state, ctx.step_no, self.active.progress, self.active.output, topics)
+        active = self.active
+        self.output = inputs.AttemptOutput(
+            state, ctx.step_no, active.progress, active.output, topics, handler_topics=handler_topics, reply=active.reply
+        )
 
     def _late(self) -> bool:
         run, timeout = self.run, self.active.timeout
@@ -339,6 +354,8 @@ class Attempt:
         ):
             self.error = error
             return rolled_back(error, hook)
+        if isinstance(error, Rejected) and self.active.message:
+            return inputs.Refused(self.active.message, error_info(error).message, hook)
         self.error, info = error, error_info(error)
         if isinstance(error, StepMisuse | StateError) or (hook == HookName.LOAD and not isinstance(error, StepTimeout)):
             cause_text = (
@@ -346,4 +363,4 @@ class Attempt:
             )
             return inputs.NeedsOperator(f"{cause_text} Deploy a fix and resume the run, or cancel it.", info, hook)
         not_before = error.retry_after if isinstance(error, RetryLater) else 0.0
-        return inputs.Raised(info, hook, self.spec.retry.covers(error), not_before=not_before)
+        return inputs.Raised(info, hook, self.work.retry.covers(error), not_before=not_before)

@@ -15,7 +15,12 @@ from orchestrator_stores.db.database import Database
 from orchestrator_stores.engine_state import Compensation
 from orchestrator_stores.enums import HookName
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.runs import checkpoints, queries
+from orchestrator_stores.runs import checkpoints, debounces
+from orchestrator_stores.messages import inbox
+from orchestrator.worker import compensation
+
+
+MISSING_MESSAGE = "A signal that was delivered is missing from orchestrator_inbox."
 
 
 def timeout_of(run: RunRow) -> StepTimeout:
@@ -25,13 +30,19 @@ def timeout_of(run: RunRow) -> StepTimeout:
 def perform(action: Bookkeeping, database: Database, run: RunRow, definition: Definition) -> inputs.AttemptReport:
     match action:
         case Bookkeeping.ACQUIRE_KEY:
-            return _acquire_key(database, run)
+            return _end_debounce(database, run) if run.options.debounce else _acquire_key(database, run)
         case Bookkeeping.PLAN_COMPENSATION:
-            return _plan_compensation(database, run, definition)
+            return compensation.plan(database, run, definition)
+        case Bookkeeping.UNDO_CHILDREN:
+            return compensation.next_children(database, run)
+        case Bookkeeping.FIND_MESSAGE:
+            return _find_message(database, run)
+        case Bookkeeping.YIELD_TO_HANDLER:
+            return inputs.Yielded()
         case Bookkeeping.CONTINUE:
             return inputs.NoCodeDue()
         case Bookkeeping.REPORT_TIMEOUT:
-            error, spec = timeout_of(run), definition.find(run.step)
+            error, spec = timeout_of(run), definition.work_of(run)
             retryable = spec is not None and spec.retry.covers(error)
             return inputs.Raised(error_info(error), pending_hook(run), retryable, recorded=True)
         case Bookkeeping.PAUSE_AFTER_CRASH:
@@ -46,24 +57,37 @@ def perform(action: Bookkeeping, database: Database, run: RunRow, definition: De
 
 
 def _acquire_key(database: Database, run: RunRow) -> inputs.KeyChecked:
-    while True:
+    while run.wanted_key:
         with database.connect() as connection:
             others = [other.id for other in schema_maps.runs_with_key_of(connection, run) if other.id != run.id]
         if others:
             return inputs.KeyChecked(others)
         if checkpoints.take_key(database, run):
             run.unique_key = run.wanted_key
-            return inputs.KeyChecked([])
+            break
+    return inputs.KeyChecked([])
 
 
-def _plan_compensation(database: Database, run: RunRow, definition: Definition) -> inputs.CompensationPlanned:
+def _end_debounce(database: Database, run: RunRow) -> inputs.AttemptReport:
+    """The run goes on taking starts until it holds its hero or key, so that at most one waits behind a live run."""
+    now = database.estimate()
     with database.connect() as connection:
-        effects = queries.latest_effects(connection, run.id, definition.compensable)
-    planned: dict[str, Compensation] = {}
-    for entry in effects:
-        spec = definition.find(entry.step)
-        if spec and spec.name not in planned:
-            key = position.idempotency_key(run, entry.visit, entry.tick or 0, entry.hook)
-            completed = entry.hook is None and entry.outcome in COMPLETED
-            planned[spec.name] = Compensation(step=spec.name, completed=completed, key=key)
-    return inputs.CompensationPlanned(list(planned.values()))
+        latest = debounces.of_run(connection, run.id)
+    if latest is None:  # an attempt that was lost has taken it
+        return inputs.KeyChecked([])
+    if latest.due_at > now:
+        return inputs.StartsGoOn(latest.due_at)
+    checked = _acquire_key(database, run)
+    if checked.others:
+        return checked
+    later = debounces.take(database, run, latest.token, now)
+    return inputs.StartsGoOn(later) if later else checked
+
+
+def _find_message(database: Database, run: RunRow) -> inputs.AttemptReport:
+    with database.connect() as connection:
+        message = inbox.next_held(connection, run.id, position.for_handlers(run))
+    if message is None:
+        error = inputs.ErrorInfo("StateError", MISSING_MESSAGE)
+        return inputs.NeedsOperator(f"{MISSING_MESSAGE} Cancel the run.", error, HookName.SIGNAL)
+    return inputs.MessageFound(message)

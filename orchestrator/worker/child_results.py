@@ -22,31 +22,46 @@ _BATCH_CHILDREN = 500
 _PRUNED = "The children's results have been pruned. Restart the run at the step that spawns them."
 
 
-def child_results(engine: Engine, group: ChildGroup, secrets: hidden_values.Secrets) -> list[Any]:
-    """A plain list, unless it would be too large to save. The redacted values in it are added to `secrets`."""
+def child_results(engine: Engine, group: ChildGroup, secrets: hidden_values.Secrets) -> Any:
+    """A dict of named children, or else a list, which is read as it is used if it would be too large to save.
+
+    The redacted values in it are added to `secrets`.
+    """
 
     def measure() -> list[queries.ChildSize]:
         with engine.database.connect() as connection:
             return queries.child_sizes(connection, group.parent, group.visit)
 
-    def read(numbers: range) -> list[Any]:
+    def read_named(places: range) -> list[tuple[str | None, Any]]:
+        numbers = [sizes[place].number for place in places]
         children = retry_during_outage(lambda: _read_children(engine, group, numbers))
         if len(children) != len(numbers):
             raise NonRetryable(_PRUNED)
-        return [_outcome(engine, child, group.on_error, secrets) for child in children]
+        return [(_name_of(child), _outcome(engine, child, group.on_error, secrets)) for child in children]
+
+    def read(places: range) -> list[Any]:
+        return [result for _, result in read_named(places)]
 
     sizes = retry_during_outage(measure)
     if len(sizes) != group.total:
         raise NonRetryable(_PRUNED)
+    if group.until is not None:
+        sizes = [sizes[number] for number in sorted(group.winners or ())]
     for child in sizes:
         if child.status != Status.FINISHED and group.on_error != "collect":
             raise NonRetryable(
                 f'Child {child.id} is {child.status} and has no result. Spawn with on_error="collect" to see it.'
             )
     batches = list(_batches(sizes))
+    if group.named:
+        return dict(pair for batch in batches for pair in read_named(batch))
     if sum(child.outcome for child in sizes) > max(_AT_ONCE_BYTES, 2 * engine.bounds.max_state_bytes):
-        return cast(list[Any], LargeResults(batches, read))
+        return LargeResults(batches, read)
     return [result for batch in batches for result in read(batch)]
+
+
+def _name_of(child: RunRow) -> str | None:
+    return child.options.branch.name if child.options.branch else None
 
 
 def _batches(sizes: Sequence[queries.ChildSize]) -> Iterator[range]:
@@ -58,7 +73,7 @@ def _batches(sizes: Sequence[queries.ChildSize]) -> Iterator[range]:
             start, size = stop, 0
 
 
-def _read_children(engine: Engine, group: ChildGroup, numbers: range) -> list[RunRow]:
+def _read_children(engine: Engine, group: ChildGroup, numbers: Sequence[int]) -> list[RunRow]:
     """Only a child's state tells which values of its result are redacted."""
     with engine.database.connect() as connection:
         children = queries.children(connection, group.parent, group.visit, numbers)

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable, Mapping
+from orchestrator import validation
+from orchestrator.authoring.results import StepResult
+from orchestrator.validation import one_of, whole
+
 from dataclasses import replace
 from typing import Any
 
@@ -94,6 +100,36 @@ def _value_of(engine: Engine, name: str, called: signatures.Invocation) -> Any:
     except ValueError as error:
         raise StepMisuse(f"{name} has run, but {error}. Resuming runs it again.") from None
     return called.value
+
+
+def spawn_result(
+    engine: Engine, where: str, children: Any, limit: int | None, on_error: str, until: int | None, undo: bool
+) -> StepResult:
+    """Checks the arguments of `ctx.spawn`."""
+    one_of(on_error, ("fail", "collect"), f"on_error in {where}", StepMisuse)
+    if limit is not None:
+        whole(limit, 1, f"The spawn's limit in {where}", StepMisuse)
+    if not isinstance(undo, bool):
+        raise StepMisuse(f"undo in {where} must be True or False, not {undo!r}.")
+    # A signature is a dict, and a flow can be iterated.
+    if not isinstance(children, Iterable) or isinstance(children, signatures.Signature | Flow | str):
+        raise StepMisuse(f"{where} must give ctx.spawn a list or a dict of children, even of one.")
+    most, names = engine.settings.max_children, None
+    chosen = list(itertools.islice(children, most + 1))
+    if len(chosen) > most:
+        raise StepMisuse(
+            f"{where} spawns more than the limit of {most:,} children (max_children). Spawn children that "
+            "each take a batch."
+        )
+    if isinstance(children, Mapping):
+        names = tuple(validation.name(name, f"The name of a child in {where}", StepMisuse) for name in chosen)
+        chosen = [children[name] for name in chosen]
+    if until is not None and whole(until, 1, f"until in {where}", StepMisuse) > len(chosen):
+        raise StepMisuse(f"{where} waits until {until} children have finished, but spawns only {len(chosen)}.")
+    if until is not None and on_error == "collect":
+        raise StepMisuse(f'{where} gives both until and on_error="collect". A race has only its winners\' results.')
+    new_runs = tuple(seed_of(engine, child, where) for child in chosen)
+    return StepResult("spawn", children=new_runs, limit=limit, on_error=on_error, names=names, until=until, undo=undo)
 
 
 def seed_of(engine: Engine, child: Any, where: str) -> NewRun:

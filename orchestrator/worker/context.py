@@ -15,6 +15,7 @@ from typing import Any, Literal
 from sqlalchemy.orm import Session
 
 from orchestrator import validation
+from orchestrator.authoring.options import Event, Signal
 from orchestrator.authoring.results import Ending, Received, StepResult, Undoing
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import StepMisuse, nearest
@@ -25,7 +26,7 @@ from orchestrator.runtime.outages import retry_during_outage
 from orchestrator.validation import one_of, whole
 from orchestrator.worker import emitting
 from orchestrator.worker.child_results import child_results
-from orchestrator.worker.children import seed_of
+from orchestrator.worker.children import spawn_result
 from orchestrator_stores.engine_state import End
 from orchestrator_stores.enums import HookName
 from orchestrator_stores.errors import DatabaseUnavailable
@@ -49,7 +50,7 @@ class StepContext:
         self._active, self._engine, self._run = active, active.engine, run
         self._polled: dict[str, float] = {}
         self._cancelled = False
-        self.run_id = run.id
+        self.run_id = run.restart.effects_in if run.restart.undoes and run.restart.effects_in else run.id
         self.flow = run.flow
         self.step = run.step
         self.visit = run.visit
@@ -67,8 +68,10 @@ class StepContext:
 
     @property
     def idempotency_key(self) -> str:
-        """The same across retries, crashes and resumes. Different for each visit, tick and hook."""
-        run = self._run
+        """The same across retries, crashes and resumes. Different for each visit, tick, hook and handled message."""
+        run, message = self._run, self._active.message
+        if run.control.interrupted and message:
+            return position.handler_key(run, message.id)
         return position.idempotency_key(
             run, run.visit, run.wait.reminded if self._active.hook == HookName.AFTER else run.tick, self._active.hook
         )
@@ -97,8 +100,11 @@ class StepContext:
         return (run.hero_type, run.hero_id) if run.hero_type else None
 
     @cached_property
-    def results(self) -> list[Any]:
-        """The results of the latest `spawn`, in the order of its children."""
+    def results(self) -> Any:
+        """The results of the latest `spawn`: a list in the order of its children, or a dict if they had names.
+
+        After a race, it holds only the winners.
+        """
         if self._run.related.child_group is None:
             raise StepMisuse(f"{self._where} reads ctx.results, but no earlier step has spawned children.")
         return child_results(self._engine, self._run.related.child_group, self._active.secrets)
@@ -109,7 +115,7 @@ class StepContext:
         if self._active.hook != HookName.COMPENSATE or not self._run.cleanup.compensations:
             raise StepMisuse(f"{self._where} reads ctx.undoing, which only a compensate hook has.")
         undo = self._run.cleanup.compensations[0]
-        return Undoing(undo.step, undo.completed, undo.key)
+        return Undoing(undo.step, undo.completed, undo.key, undo.visit)
 
     @property
     def ending(self) -> Ending | None:
@@ -122,7 +128,7 @@ class StepContext:
         """True once the run has been cancelled or this attempt taken over. A long step may stop early."""
         if not self._cancelled and self._may_poll("cancelled"):
             with contextlib.suppress(DatabaseUnavailable), self._engine.database.connect() as connection:
-                row = checkpoints.read(connection, self.run_id)
+                row = checkpoints.read(connection, self._run.id)
                 self._cancelled = row is None or row.fence != self._run.fence or isinstance(row.control.request, End)
         return self._cancelled
 
@@ -142,6 +148,20 @@ class StepContext:
     def record(self, output: Any) -> None:
         """Keep a value in this attempt's history entry, as its `output`."""
         self._active.output = self._engine.bounds.encode(output, f"The output of {self._where}")
+
+    def received(self, source: Signal | Event | str) -> Any:
+        """The payload of the signal or event in hand, which must be this one."""
+        name = source if isinstance(source, str) else source.name
+        if self.signal is None or self.signal.name != name:
+            found = "no signal or event" if self.signal is None else repr(self.signal.name)
+            raise StepMisuse(f"{self._where} reads {name!r}, but it runs for {found}. Check ctx.signal first.")
+        return self.signal.payload
+
+    def reply(self, value: Any) -> None:
+        """Give `flows.ask` its answer to the signal in hand. It is saved with the checkpoint."""
+        if self._active.message is None:
+            raise StepMisuse(f"{self._where} calls ctx.reply, but it does not run for a signal or an event.")
+        self._active.reply = self._engine.bounds.encode(value, f"The reply of {self._where}")
 
     def emit(self, value: Any) -> None:
         """Append a JSON value to the run's stream at once, for `flows.watch`."""
@@ -199,26 +219,23 @@ class StepContext:
         return self._make(StepResult("cancel", reason=self._reason(reason, "Cancelled")))
 
     def spawn(
-        self, children: Iterable[Any], limit: int | None = None, on_error: Literal["fail", "collect"] = "fail"
+        self,
+        children: Iterable[Any] | Mapping[str, Any],
+        limit: int | None = None,
+        on_error: Literal["fail", "collect"] = "fail",
+        *,
+        until: int | None = None,
+        undo: bool = False,
     ) -> StepResult:
-        """Start flows or Celery signatures as children. The next step runs once all have ended.
+        """Start flows or Celery signatures as children. The next step runs once all have ended, or `until` have finished.
+
+        With `undo`, those that have finished are compensated if this run is.
 
         >>> return ctx.spawn([ImportRow(row=row) for row in rows], limit=10)
+        >>> return ctx.spawn({"fast": Ocr(provider="a"), "exact": Ocr(provider="b")}, until=1)
         """
-        one_of(on_error, ("fail", "collect"), f"on_error in {self._where}", StepMisuse)
-        if limit is not None:
-            whole(limit, 1, f"The spawn's limit in {self._where}", StepMisuse)
-        if not isinstance(children, Iterable) or isinstance(children, Mapping) or hasattr(children, "model_dump"):
-            raise StepMisuse(f"{self._where} must give ctx.spawn a list of children, even of one.")
-        most = self._engine.settings.max_children
-        chosen = list(itertools.islice(children, most + 1))
-        if len(chosen) > most:
-            raise StepMisuse(
-                f"{self._where} spawns more than the limit of {most:,} children (max_children). Spawn children that "
-                "each take a batch."
-            )
-        new_runs = tuple(seed_of(self._engine, child, self._where) for child in chosen)
-        return self._make(StepResult("spawn", children=new_runs, limit=limit, on_error=on_error))
+        result = spawn_result(self._engine, self._where, children, limit, on_error, until, undo)
+        return self._make(result)
 
     @property
     def _where(self) -> str:

@@ -10,7 +10,8 @@ from functools import partial
 from typing import NamedTuple
 
 from orchestrator.authoring.definition import Definition
-from orchestrator.machine import inputs
+from orchestrator.machine import inputs, position
+from orchestrator_stores.messages import events
 from orchestrator.machine.missing_code import missing_code
 from orchestrator.machine.next_action import Bookkeeping, next_action
 from orchestrator.runtime import delivery, publishing
@@ -79,7 +80,8 @@ class _Execution:
         run = transition.run
         # A parent cannot go on before its last child has ended, so one delivery serves all that end in a row here.
         next_is_sibling = following is not None and run.parent_id is not None and following.parent_id == run.parent_id
-        waits = next_is_sibling and run.status is Status.FINISHED and len(transition.messages) == 1
+        races = run.options.branch is not None and run.options.branch.races
+        waits = next_is_sibling and run.status is Status.FINISHED and len(transition.messages) == 1 and not races
         delivery.dispatch(self.engine, transition, in_worker=True, delivers=not waits)
         if waits:
             self.untold_parent = run.parent_id
@@ -131,21 +133,36 @@ class _Execution:
         if missing := missing_code(definition, run):
             return self._commit(run, None, None, missing)
         assert definition is not None
-        spec = definition.find(run.step)
-        action = next_action(run, spec, run.claimed_at or self.database.estimate())
+        spec, work = definition.find(run.step), definition.work_of(run)
+        action = next_action(run, work, run.claimed_at or self.database.estimate())
         if isinstance(action, Bookkeeping):
             report = retry_during_outage(lambda: bookkeeping.perform(action, self.database, run, definition))
             error = bookkeeping.timeout_of(run) if action is Bookkeeping.REPORT_TIMEOUT else None
             return self._commit(run, error, definition, report)
-        assert spec is not None
-        with contextlib.closing(engine.integration.step_transaction(self.database, run, spec)) as transaction:
+        assert spec is not None and work is not None
+        if definition.handlers and retry_during_outage(lambda: self._handler_goes_first(run, definition)):
+            return self._commit(run, None, definition, inputs.Yielded())
+        with contextlib.closing(engine.integration.step_transaction(self.database, run, work)) as transaction:
             attempt = Attempt(engine, run, definition, spec, action, transaction, self.step_began)
             report = masking.perform(attempt)
-            if isinstance(report, inputs.Returned | inputs.HookDone | inputs.Raised):
+            if isinstance(report, inputs.Returned | inputs.HookDone | inputs.Raised | inputs.Refused):
                 engine.environment.before_checkpoint()
             if attempt.output and transaction.used:
                 return self._commit(run, None, definition, report, attempt.output, transaction)
         return self._commit(run, attempt.error, definition, report, attempt.output)
+
+    def _handler_goes_first(self, run: RunRow, definition: Definition) -> bool:
+        """Asked after the claim, so that no step begins once a handler's message is committed, delivered or not."""
+        if run.phase not in position.INTERRUPTIBLE or not position.handlers_listen(run):
+            return False
+        if position.handler_is_due(run, definition):
+            return True
+        if not events.has_news(self.database, run):
+            return False
+        delivery.collect(self.engine, run)
+        with self.database.connect() as connection:
+            fresh = checkpoints.read(connection, run.id)
+        return fresh is None or fresh.fence != run.fence or position.handler_is_due(fresh, definition)
 
     def _commit(
         self,

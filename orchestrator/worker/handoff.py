@@ -36,7 +36,7 @@ class HandOff:
         before, run = transition.before, transition.run
         goes_on_here = (run.status, run.due_at, run.queue) == (Status.READY, run.updated_at, before.queue)
         # The pool times the message as a whole, so all its attempts must have the same limit. A deploy may change it.
-        spec = definition.find(before.step) if definition else None
+        spec = definition.work_of(before) if definition else None
         timeout = (spec and spec.timeout) or before.options.overrides.timeout
         may_go_on = definition is not None and self._may_go_on(definition) and timeout in (None, self._claimant.timeout)
         if may_go_on and goes_on_here and run.timeout == timeout:

@@ -61,6 +61,8 @@ def _scrubbed(attempt: Attempt, report: inputs.AttemptReport) -> inputs.AttemptR
             return replace(report, error=clean(report.error))
         case inputs.NeedsOperator():
             return replace(report, error=clean(report.error), reason=redaction.scrub(report.reason, hidden))
+        case inputs.Refused():
+            return replace(report, reason=redaction.scrub(report.reason, hidden))
         case inputs.Returned(result) if result.reason:
             result = replace(result, reason=redaction.scrub(result.reason, hidden))
             return replace(report, result=result, error=clean(report.error) if report.error else None)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from orchestrator.authoring.results import StepResult
+from orchestrator.machine import position
+from orchestrator.worker.children import TASK_FLOW
+
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from datetime import datetime
@@ -14,7 +18,7 @@ from orchestrator.runtime import restarts
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.new_runs import new_run
 from orchestrator.runtime.outages import retry_during_outage
-from orchestrator_stores.engine_state import ChildGroup, ControlState, RestartState, SavedState
+from orchestrator_stores.engine_state import Branch, ChildGroup, ControlState, RestartState, SavedState
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import INHERITED, Entry, RunRow
 from orchestrator_stores.runs import lineage
@@ -26,35 +30,51 @@ def independent(engine: Engine, starter: RunRow, new: NewRun, now: datetime) -> 
     return new_run(engine, new, now, root_id=starter.root_id, **inherited)
 
 
+def _still_counts(child: RunRow) -> bool:
+    """True for a child that has finished and has not been undone."""
+    return child.status is Status.FINISHED and not child.cleanup.compensated
+
+
+def spawn_like(group: ChildGroup) -> StepResult:
+    """The options that this group was spawned with."""
+    names = () if group.named else None
+    return StepResult(
+        "spawn", limit=group.limit, on_error=group.on_error, names=names, until=group.until, undo=bool(group.undo)
+    )
+
+
 class Spawn:
     """`children` are the rows. `history` links each of them that goes on from an earlier child to that one."""
 
-    def __init__(self, engine: Engine, parent: RunRow, now: datetime, limit: int | None) -> None:
-        self._engine, self._parent, self._now = engine, parent, now
-        self._free = limit
+    def __init__(self, engine: Engine, parent: RunRow, now: datetime, result: StepResult) -> None:
+        self._engine, self._parent, self._now, self._result = engine, parent, now, result
+        self._free = result.limit
         self._attempted: set[tuple[str, int]] = set()
         self.children: list[RunRow] = []
         self.history: list[Entry] = []
 
-    def add_new(self, wanted: Sequence[NewRun]) -> None:
+    def add_new(self) -> None:
         """A child that the run's carried spawn had too goes on from there, so that a finished one is not run again."""
         parent, carried = self._parent, self._parent.restart.carried
         earlier: dict[str | None, deque[RunRow]] = defaultdict(deque)
         if carried and carried.step == parent.step:
-            for digest, child in self._read(carried.group):
-                earlier[digest].append(child)
+            for first, latest in self._read(carried.group):
+                earlier[first.restart.work_digest].append(latest)
         inherited = {name: getattr(parent, name) for name in INHERITED}
-        for new in wanted:
+        names = self._result.names
+        for number, new in enumerate(self._result.children):
+            branch = self._branch(names[number] if names else None)
             if same := earlier.get(new.digest):
-                self._add_continued(same.popleft(), new.digest)
+                self._add_continued(same.popleft(), new.digest, branch)
                 continue
             restart = RestartState(work_digest=new.digest)
-            if new.definition.compensable:
+            if new.definition.compensable or (branch and new.definition.name != TASK_FLOW):
                 restart.first_state = SavedState(state=new.state, version=new.definition.version)
             priority = parent.priority if new.priority is None else new.priority
             fields: dict[str, Any] = {
                 "priority": priority,
                 "restart": restart,
+                "branch": branch,
                 "control": ControlState(held=self._is_held()),
                 **inherited,
                 **self._place(),
@@ -66,19 +86,30 @@ class Spawn:
         found = self._read(group)
         if len(found) != group.total:
             raise StepMisuse(f"The children of run {group.parent} have been pruned. Resume this run at a step.")
-        for digest, child in found:
-            self._add_continued(child, digest)
+        winners = [found[number][1] for number in group.winners or ()]
+        if position.is_won(group) and all(map(_still_counts, winners)):
+            self._free = 0  # the losers are cancelled again before they can begin
+        for first, latest in found:
+            name = first.options.branch.name if first.options.branch else None
+            self._add_continued(latest, first.restart.work_digest, self._branch(name))
 
-    def _read(self, group: ChildGroup) -> list[tuple[str | None, RunRow]]:
-        """The digest of each child's work, and the child or the latest run that goes on from it."""
+    def _branch(self, name: str | None) -> Branch | None:
+        result = self._result
+        if name is None and result.until is None and not result.undo:
+            return None
+        undo_step = self._parent.step if result.undo else None
+        return Branch(name=name, races=result.until is not None, undo_step=undo_step, limit=result.limit)
 
-        def read() -> list[tuple[str | None, RunRow]]:
+    def _read(self, group: ChildGroup) -> list[tuple[RunRow, RunRow]]:
+        """Each child, with itself or the latest run that goes on from it."""
+
+        def read() -> list[tuple[RunRow, RunRow]]:
             with self._engine.database.connect() as connection:
                 children = lineage.children(connection, group.parent, group.visit)
                 latest = lineage.latest(connection, children)
                 unfinished = [run for run in latest if run.status is not Status.FINISHED]
                 self._attempted = lineage.attempted(connection, unfinished)
-            return [(child.restart.work_digest, run) for child, run in zip(children, latest, strict=True)]
+            return list(zip(children, latest, strict=True))
 
         return retry_during_outage(read)
 
@@ -93,10 +124,11 @@ class Spawn:
         self._free -= 1
         return self._free < 0
 
-    def _add_continued(self, old: RunRow, digest: str | None) -> None:
+    def _add_continued(self, old: RunRow, digest: str | None, branch: Branch | None) -> None:
         if not old.status.ended:
             raise StepMisuse(f"Run {old.id}, a child from before the restart, is still {old.status}. Let it end.")
-        child = self._copy(old) if old.status is Status.FINISHED else self._continue(old)
+        child = self._copy(old) if _still_counts(old) else self._continue(old)
+        child.options.branch = branch
         child.restart.work_digest, child.restart.first_state = digest, old.restart.first_state
         self.children.append(child)
         self.history += restarts.notes(old, child, None)
@@ -105,7 +137,7 @@ class Spawn:
         child = old.copy()
         for name, value in self._place().items():
             setattr(child, name, value)
-        child.id = validation.new_run_id()
+        child.id, child.restart.effects_in = validation.new_run_id(), old.restart.effects_in or old.id
         child.created_at = child.updated_at = child.ended_at = self._now
         return child
 

@@ -12,7 +12,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
-from orchestrator_stores.enums import LossKind, PausedFrom, Status
+from orchestrator_stores.enums import LossKind, PausedFrom, Phase, Status
 
 
 def _from_seconds(value: float | datetime) -> datetime:
@@ -72,11 +72,16 @@ class PlannedEnd(End):
 
 
 class Compensation(Record):
-    """A step to undo, whether it completed, and the idempotency key that it had."""
+    """A visit to undo, whether it completed, and the idempotency key that it had.
+
+    With `children_before`, it stands for those of that visit's finished children that have a lower number.
+    """
 
     step: str
     completed: bool
     key: str
+    visit: int | None = None
+    children_before: int | None = None
 
 
 class ChildGroup(Record):
@@ -95,6 +100,39 @@ class ChildGroup(Record):
     stuck: int = 0  # how many are paused, or wait for a paused child
     stuck_ids: tuple[str, ...] = ()  # the first few of them
     before: ChildGroup | None = None  # the group whose results the spawning step could read
+    named: bool | None = None  # its results are a dict
+    undo: bool | None = None
+    until: int | None = None  # in a race, how many must finish
+    winners: tuple[int, ...] | None = None
+
+
+class Branch(Record):
+    """What a child's spawn said of it, if that had names, `until` or `undo`."""
+
+    name: str | None = None
+    races: bool = False
+    undo_step: str | None = None  # the step that spawned it with `undo=True`
+    limit: int | None = None
+
+
+class Debounce(Record):
+    replaces: bool  # it cancels the run that holds its hero or key, rather than wait for it
+
+
+class Interrupted(Record):
+    """Where a run was when a handler became due. `name` is that of the message to handle, once it is known."""
+
+    status: Status
+    phase: Phase
+    due_at: Timestamp | None
+    reason: str | None
+    attempt: int
+    failures: int
+    crashes: int
+    lost: LossKind | None
+    error_type: str | None
+    name: str | None = None
+    skipped: bool = False
 
 
 class Overrides(Record):
@@ -173,6 +211,9 @@ class WaitState:
     remind_at: Timestamp | None = None
     reminded: int = 0
     reminder_skipped: bool = False
+    handled: tuple[str, ...] = ()  # the names that are for handlers
+    handler_topics: dict[str, list[str]] = field(default_factory=dict)  # by the event's name
+    handlers_closed: bool = False  # by a cancel, or by a handler's own ending
 
 
 @dataclass(slots=True)
@@ -181,6 +222,8 @@ class ControlState:
     paused_from: PausedFrom | None = None
     next_move: Move | None = None  # where to go once the step has been left
     held: bool = False  # a child over its parent's limit
+    interrupted: Interrupted | None = None
+    unprepared: bool = False  # it goes through `Phase.PREPARE` before it begins
 
 
 @dataclass(slots=True)
@@ -190,12 +233,16 @@ class CleanupState:
     compensable: tuple[str, ...] = ()  # the steps reached that had a compensation then
     compensated: bool = False
     needs_code: bool = False  # only a process with the flow's code can end this run
+    undoes_children: bool = False  # it has spawned with `undo=True`
+    unplanned_before: int | None = None  # the compensations of visits before this one are yet to be planned
+    finalized: bool = False  # set only if the run still had children then
 
 
 @dataclass(slots=True)
 class RelatedRuns:
     child_group: ChildGroup | None = None  # of the latest spawn
     successors: tuple[str, ...] = ()  # the runs that wait to replace this one
+    background: ChildGroup | None = None  # counts the children that only the run's ending waits for
 
 
 @dataclass(slots=True)
@@ -206,6 +253,8 @@ class StartOptions:
     hero_model: str | None = None
     trace: dict[str, str] | None = None
     reports_end: bool = False
+    branch: Branch | None = None
+    debounce: Debounce | None = None
 
 
 @dataclass(slots=True)
@@ -219,3 +268,5 @@ class RestartState:
     before_finalizer: BeforeFinalizer | None = None
     work_digest: str | None = None  # of what a child was spawned with
     first_state: SavedState | None = None  # of a child that may be compensated, and must then begin anew
+    undoes: bool = False  # it runs the compensations of a finished child
+    effects_in: str | None = None  # the finished run that it undoes, or that it is a copy of

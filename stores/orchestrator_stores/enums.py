@@ -41,6 +41,9 @@ class Phase(StrEnum):
     RESET = "reset"  # on_reset
     PLAN_COMPENSATION = "unwind"  # find in the history what to compensate
     COMPENSATE = "undo"  # one compensation
+    PREPARE = "prepare"  # check and save the state of a run that was started without its code, or debounced
+    HANDLE = "handler"  # a handler; the run then goes back to the phase that it had
+    JOIN_REST = "join_rest"  # nothing, until a race's losers have ended and children have been undone
 
 
 class InboxKind(StrEnum):
@@ -51,6 +54,8 @@ class InboxKind(StrEnum):
     CHILD = "child"  # a child ended, got stuck or came unstuck
     START_CHILD = "release"  # a held child may begin
     CANCEL = "cancel"
+    AWAIT_END = "await"  # a successor waits for this run to end by itself
+    UNDO = "undo"  # a finished child is to be compensated
     ACTION = "action"  # an operator's, from a caller's transaction
     RESOURCE_FREE = "turn"  # a limit's slot, or the hero or key, is free
     # The last three are follow-ups that must follow a commit, written with it so that a crash cannot skip them.
@@ -85,6 +90,7 @@ class HookName(StrEnum):
     ON_EXIT = "on_exit"
     ON_RESET = "on_reset"
     COMPENSATE = "compensate"
+    HANDLER = "handler"
     # Options and checks.
     CANCEL_IF = "cancel_if"
     SKIP_IF = "skip_if"
@@ -106,6 +112,8 @@ class HookName(StrEnum):
     JOIN = "join"
     LEAVE = "leave"
     UNWIND = "unwind"
+    PREPARE = "prepare"
+    JOIN_REST = "join_rest"
 
 
 class Outcome(StrEnum):
@@ -129,6 +137,7 @@ class Outcome(StrEnum):
     CONFLICT = "conflict"
     WAITING = "waiting"
     DEADLINE = "deadline"
+    REJECTED = "rejected"
     # Of a signal or an event.
     RECEIVED = "received"
     UNUSED = "unused"
@@ -139,5 +148,8 @@ class Outcome(StrEnum):
     REFUSED = "refused"
     RESTARTED = "restarted"
     CONTINUES = "continues"
+    WOKEN = "woken"
+    PATCHED = "patched"
+    UNDONE = "undone"
     # Of a canvas's link or errback.
     STARTED = "started"

@@ -20,6 +20,7 @@ from orchestrator_stores.engine_state import (
 from orchestrator_stores.enums import InboxKind, Phase, Status
 
 NAME_LENGTH = 255
+NO_VISIT = 0  # the visit of a message, a subscription or a child that belongs to the run as a whole
 NO_MAP = "{}"  # the `schema_map` of a run that was started without one
 
 
@@ -155,6 +156,7 @@ class InboxMessage:
     dedupe: str | None = None
     sender: str | None = None
     payload_info: str | None = None  # the payload's time zones and redacted values
+    asked: bool | None = None  # its sender waits for the reply
     id: int | None = None
 
 
@@ -169,11 +171,16 @@ class Transition:
     children: list[RunRow] = field(default_factory=list)
     release: range | None = None  # numbers of the held children that may begin
     cancel_children: str | None = None  # the payload of a message to each live child
+    cancels_all: bool = False  # those of earlier spawns too
     subscribe: dict[str, list[str]] = field(default_factory=dict)  # the topics that replace those of each event
     unsubscribe: bool = False
+    unsubscribe_handlers: bool = False
     received: list[InboxMessage] = field(default_factory=list)  # new messages that this transition read
     kept: list[int] = field(default_factory=list)  # those of them to hold for a step
     used: int | None = None
+    reply: str | None = None  # to the message that was used
+    rejected: bool = False  # that reply is the reason
+    answers: bool = False  # an asker may have its answer now
     discard: list[str] = field(default_factory=list)  # names whose held messages go unused
     notices: list[tuple[str, str]] = field(default_factory=list)  # for listeners: what happened, at which step
     after_commit: list[Callable[[], object]] = field(default_factory=list)  # a crash may skip them
@@ -187,6 +194,7 @@ class Transition:
             or self.cancel_children
             or self.subscribe
             or self.unsubscribe
+            or self.unsubscribe_handlers
             or self.received
             or self.used
             or self.discard

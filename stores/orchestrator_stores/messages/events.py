@@ -16,8 +16,8 @@ from orchestrator_stores.columns import Instant, ServerTime, digest
 from orchestrator_stores.db.database import Database, insert_unless_duplicate
 from orchestrator_stores.db.schema import events, inbox, runs, subscriptions
 from orchestrator_stores.enums import LIVE, InboxKind, Phase, Status
-from orchestrator_stores.messages.inbox import NEW_STATES
-from orchestrator_stores.records import NO_MAP
+from orchestrator_stores.messages.inbox import NEW_STATES, UNDELIVERED
+from orchestrator_stores.records import NO_MAP, RunRow
 
 _BATCH = 500
 
@@ -54,6 +54,17 @@ _UNROUTED_FOR_RUN = (
     .join(subscriptions, ADDRESSED)
     .where(subscriptions.c.run_id == sa.bindparam("run"), events.c.state == "new")
     .order_by(events.c.id)
+)
+
+
+# One statement, so that a message is not missed as it moves from the events to the inbox and on to the run's row.
+_NEWS_FOR_RUN = sa.select(runs.c.id).where(
+    runs.c.id == sa.bindparam("run"),
+    sa.or_(
+        runs.c.revision != sa.bindparam("known_revision"),
+        sa.exists().where(inbox.c.run_id == sa.bindparam("run"), UNDELIVERED),
+        _UNROUTED_FOR_RUN.order_by(None).exists(),
+    ),
 )
 
 
@@ -171,6 +182,26 @@ def unrouted(connection: sa.Connection, before: datetime) -> list[int]:
 def unrouted_for(connection: sa.Connection, run_id: str) -> list[int]:
     """The events on a run's topics whose publisher has not routed them yet, and may have died."""
     return list(connection.scalars(_UNROUTED_FOR_RUN, {"run": run_id}))
+
+
+def has_news(database: Database, run: RunRow) -> bool:
+    """True if anything has been committed for the run that this row of it does not show."""
+    with database.connect() as connection:
+        return connection.scalar(_NEWS_FOR_RUN, {"run": run.id, "known_revision": run.revision}) is not None
+
+
+def handling_otherwise(
+    connection: sa.Connection, flow: str, version: int, handler_digest: str, after: str, limit: int
+) -> Sequence[str]:
+    """Ids, above `after`, of the runs at rest whose handlers do not listen for the events of this digest."""
+    query = sa.select(runs.c.id).where(
+        runs.c.flow == flow,
+        runs.c.version <= version,
+        runs.c.status.in_([Status.READY.value, Status.WAITING.value]),
+        runs.c.id > after,
+        sa.func.coalesce(runs.c.handler_digest, "-") != handler_digest,
+    )
+    return connection.scalars(query.order_by(runs.c.id).limit(limit)).all()
 
 
 def waiting_otherwise(

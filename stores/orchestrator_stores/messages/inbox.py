@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -19,7 +19,7 @@ FOR_STEPS = (InboxKind.SIGNAL, InboxKind.EVENT)
 # 0.1.0 reads only the state "new". It cannot read an action, and would drop a notice without taking the events.
 NEW_STATES = dict.fromkeys((InboxKind.SUBSCRIBED, InboxKind.ACTION, InboxKind.REPORT_END), "pending")
 UNDELIVERED = inbox.c.state.in_([sa.literal("new"), sa.literal("pending")])
-_FIELDS = ("run_id", "kind", "name", "payload", "visit", "dedupe", "sender", "payload_info", "id")
+_FIELDS = ("run_id", "kind", "name", "payload", "visit", "dedupe", "sender", "payload_info", "asked", "id")
 
 # Built once, since building a statement costs more than running it.
 _INSERT = inbox.insert()
@@ -39,6 +39,10 @@ _NEXT_HELD = sa.select(*(inbox.c[name] for name in _FIELDS)).where(_HELD).order_
 _REMOVE = inbox.delete().where(_AMONG)
 _REMOVE_KIND = inbox.delete().where(_OF_RUN, inbox.c.kind == sa.bindparam("of_kind"))
 _MARK = inbox.update().where(_AMONG).values(pending_since=sa.null())
+_ANSWER = {
+    by_id: sa.select(inbox.c.run_id, inbox.c.state, inbox.c.reply).where(column == sa.bindparam("wanted"))
+    for by_id, column in ((True, inbox.c.id), (False, inbox.c.dedupe))
+}
 _DISCARD = inbox.update().where(_HELD).values(state="unused")
 
 
@@ -57,9 +61,10 @@ def post(connection: sa.Connection, messages: Sequence[InboxMessage], now: datet
         connection.execute(_INSERT, [values_of(message, now) for message in messages])
 
 
-def post_once(connection: sa.Connection, message: InboxMessage, now: datetime) -> bool:
-    """False when a message with the same `dedupe` exists."""
-    return insert_unless_duplicate(connection, inbox, values_of(message, now)) is not None
+def post_once(connection: sa.Connection, message: InboxMessage, now: datetime) -> int | None:
+    """The message's id, or None when one with the same `dedupe` exists."""
+    message_id: int | None = insert_unless_duplicate(connection, inbox, values_of(message, now))
+    return message_id
 
 
 def post_to_each(
@@ -72,6 +77,20 @@ def post_to_each(
 
 def has_seen(connection: sa.Connection, dedupe: str) -> bool:
     return connection.execute(sa.select(inbox.c.id).where(inbox.c.dedupe == dedupe)).first() is not None
+
+
+class Answer(NamedTuple):
+    """What has become of a signal. `reply` is JSON text."""
+
+    run_id: str
+    state: str
+    reply: str | None
+
+
+def answer(connection: sa.Connection, message_id: int | None, dedupe: str | None) -> Answer | None:
+    """For the signal with this id, or else with this `dedupe`. None if there is none."""
+    row = connection.execute(_ANSWER[message_id is not None], {"wanted": message_id or dedupe}).first()
+    return Answer(*row) if row else None
 
 
 def count_signals(connection: sa.Connection, run_id: str) -> int:
@@ -109,7 +128,8 @@ def settle(connection: sa.Connection, transition: Transition) -> None:
     if refused := for_steps.difference(transition.kept):
         connection.execute(_MARK, {"ids": list(refused), "state": "unused"})
     if transition.used:
-        connection.execute(_MARK, {"ids": [transition.used], "state": "used"})
+        state = "rejected" if transition.rejected else "used"
+        connection.execute(_MARK, {"ids": [transition.used], "state": state, "reply": transition.reply})
     if transition.discard:
         connection.execute(_DISCARD, {"run": run.id, "names": transition.discard})
 

@@ -16,7 +16,7 @@ from orchestrator_stores.columns import Instant
 from orchestrator_stores.db.schema import events, inbox, subscriptions
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages.events import ADDRESSED, route_within
-from orchestrator_stores.records import RunRow
+from orchestrator_stores.records import NO_VISIT, RunRow
 
 # A step that uses one event in each visit would otherwise copy and give back all the rest each time.
 _AT_ONCE = 20
@@ -50,16 +50,17 @@ _OWED = (
     .join(subscriptions, ADDRESSED)
     .where(subscriptions.c.run_id == _RUN, events.c.event_key.is_not(None), events.c.payload.is_not(None))
     .where(sa.or_(_WHILE_ALIVE, _UNTAKEN), ~_MINE)
-    .order_by(events.c.id)
+    .order_by(subscriptions.c.visit, events.c.id)  # those for handlers first
     .limit(_AT_ONCE)
 )
 _LOCK = sa.select(events.c.id).where(_AMONG).order_by(events.c.id).with_for_update()
 _NEW = sa.select(events.c.id).where(_AMONG, events.c.state == "new")
 _REMOVE_COPY = inbox.delete().where(inbox.c.id == sa.bindparam("copy"))
 _NOW = sa.bindparam("now", type_=Instant)
+_FOR_HANDLER = events.c.name.in_(sa.bindparam("handled", expanding=True))
 _COPY_COLUMNS: dict[str, sa.ColumnElement[Any]] = {
     "run_id": sa.bindparam("run", type_=inbox.c.run_id.type).label("run_id"),
-    "visit": sa.bindparam("run_visit", type_=sa.BigInteger).label("visit"),
+    "visit": sa.case((_FOR_HANDLER, NO_VISIT), else_=sa.bindparam("run_visit", type_=sa.BigInteger)).label("visit"),
     "kind": sa.literal(InboxKind.EVENT.value),
     "name": events.c.name,
     "payload": events.c.payload,
@@ -138,6 +139,7 @@ def take(
         # A publisher on 0.1.0 would copy an event that is still new to this run a second time.
         for event_id in connection.scalars(_NEW, {"ids": owed}).all():
             route_within(connection, event_id, now, server_clock=server_clock)
-        connection.execute(_COPY, {"ids": owed, "run": run.id, "run_visit": run.visit, "now": now})
+        recipient = {"run": run.id, "run_visit": run.visit, "handled": list(run.wait.handler_topics)}
+        connection.execute(_COPY, {"ids": owed, "now": now, **recipient})
         connection.execute(_TAKE, {"ids": owed})
     return bool(owed)

@@ -14,7 +14,7 @@ from orchestrator_stores.db.database import Database, insert_unless_duplicate
 from orchestrator_stores.db.direct import first_row
 from orchestrator_stores.db.schema import history, runs, subscriptions
 from orchestrator_stores.enums import InboxKind
-from orchestrator_stores.messages import inbox
+from orchestrator_stores.messages import inbox, subscribing
 from orchestrator_stores.messages.events import tenant_of
 from orchestrator_stores.records import Entry, InboxMessage, RunRow, Transition
 from orchestrator_stores.runs import claims
@@ -26,8 +26,6 @@ _UNCHANGED = sa.and_(_THIS_RUN, _THIS_FENCE, runs.c.revision == sa.bindparam("ol
 _UPDATE = runs.update().where(_UNCHANGED)
 _AT_ADDRESS = sa.text("ctid = CAST(:address AS tid)")
 _INSERT, _RECORD = runs.insert(), history.insert()
-_SUBSCRIBE = subscriptions.insert()
-_UNSUBSCRIBE = subscriptions.delete().where(subscriptions.c.run_id == sa.bindparam("run"))
 _READ = {True: sa.select(*WITH_STATE).where(_THIS_RUN), False: sa.select(*WITHOUT_STATE).where(_THIS_RUN)}
 _LOCK = {wait: _READ[False].with_for_update(skip_locked=not wait) for wait in (True, False)}
 _WITH_KEY = sa.select(*WITH_STATE).where(
@@ -44,6 +42,7 @@ def insert(connection: sa.Connection, new: Sequence[RunRow]) -> None:
     elif rows:
         nulls = dict.fromkeys(name for row in rows for name in row)
         connection.execute(_INSERT, [nulls | row for row in rows])
+    subscribing.add_for_new(connection, new)
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,7 +52,10 @@ def _inserting(names: tuple[str, ...]) -> sa.Executable:
 
 def insert_unique(connection: sa.Connection, run: RunRow) -> bool:
     """False when a live run holds the same hero or key."""
-    return insert_unless_duplicate(connection, runs, run_values(run)) is not None
+    if insert_unless_duplicate(connection, runs, run_values(run)) is None:
+        return False
+    subscribing.add_for_new(connection, [run])
+    return True
 
 
 def read(connection: sa.Connection, run_id: str, *, state: bool = False) -> RunRow | None:
@@ -169,14 +171,11 @@ def write(connection: sa.Connection, transition: Transition, address: str | None
 
     `address` is where PostgreSQL keeps the run's row, from `isolation.reach_run_directly`.
     """
-    run, now = transition.run, transition.run.updated_at
+    now = transition.run.updated_at
     if not _write_run(connection, transition, address):
         return False
     insert(connection, transition.children)
-    if transition.unsubscribe:
-        connection.execute(_UNSUBSCRIBE, {"run": run.id})
-    if transition.subscribe:
-        _subscribe(connection, transition)
+    subscribing.write(connection, transition)
     inbox.settle(connection, transition)
     inbox.post(connection, transition.messages, now)
     if transition.release or transition.cancel_children:
@@ -184,24 +183,11 @@ def write(connection: sa.Connection, transition: Transition, address: str | None
     return True
 
 
-def _subscribe(connection: sa.Connection, transition: Transition) -> None:
-    """A subscription that stays keeps its row, since a publisher that has just read its id would otherwise miss it."""
-    run = transition.run
-    wanted = {topic: name for name, topics in transition.subscribe.items() for topic in topics}
-    if transition.before.wait.subscribed and not transition.unsubscribe:
-        dropped = sa.and_(subscriptions.c.name.in_(transition.subscribe), subscriptions.c.topic.not_in(wanted))
-        connection.execute(_UNSUBSCRIBE.where(dropped), {"run": run.id})
-        for topic in connection.scalars(sa.select(subscriptions.c.topic).where(subscriptions.c.run_id == run.id)):
-            wanted.pop(topic, None)
-    if wanted:
-        common = {"run_id": run.id, "visit": run.visit, "tenant": tenant_of(run.schema_map)}
-        connection.execute(_SUBSCRIBE, [{**common, "name": name, "topic": topic} for topic, name in wanted.items()])
-
-
 def _write_to_children(connection: sa.Connection, transition: Transition, now: datetime) -> None:
     run = transition.run
     children = sa.select(runs.c.id).where(runs.c.parent_id == run.id)
-    if group := run.related.child_group:
+    group = run.related.child_group
+    if group and not transition.cancels_all:
         children = children.where(runs.c.parent_visit == group.visit)
     if transition.release:
         numbered = children.where(runs.c.child_no.between(transition.release[0], transition.release[-1]))

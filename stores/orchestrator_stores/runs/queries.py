@@ -101,20 +101,6 @@ def entries(connection: sa.Connection, run_id: str, limit: int | None = None, af
     return [Entry(*row) for row in connection.execute(query.order_by(history.c.id).limit(limit))]
 
 
-def latest_effects(connection: sa.Connection, run_id: str, steps: Sequence[str]) -> list[Entry]:
-    """For each of these steps, its last attempt that may have had an effect; newest first."""
-    effect = sa.or_(history.c.hook.is_(None), history.c.hook == "on_enter")
-    latest = (
-        sa.select(sa.func.max(history.c.id))
-        .where(history.c.run_id == run_id, history.c.kind == "attempt", history.c.step.in_(steps))
-        .where(effect, history.c.outcome != "skipped")
-        .group_by(history.c.step)
-    )
-    ids = connection.execute(latest).scalars().all()
-    query = sa.select(*ENTRY).where(history.c.id.in_(ids)).order_by(history.c.id.desc())
-    return [Entry(*row) for row in connection.execute(query)]
-
-
 def was_restarted(connection: sa.Connection, run_id: str) -> bool:
     query = sa.select(history.c.id).where(history.c.run_id == run_id, history.c.outcome == "restarted")
     return connection.execute(query.limit(1)).first() is not None
@@ -124,6 +110,7 @@ class ChildSize(NamedTuple):
     """How many bytes a child's result and reason take, and how many its whole row does."""
 
     id: str
+    number: int
     status: str
     outcome: int
     row: int
@@ -138,19 +125,19 @@ def child_sizes(connection: sa.Connection, parent_id: str, visit: int) -> list[C
     length = sa.func.length if connection.dialect.name == "sqlite" else sa.func.octet_length
     columns = (runs.c.result, runs.c.state, runs.c.reason, runs.c.context)
     sizes = [sa.func.coalesce(length(sa.cast(column, sa.Text)), 0) for column in columns]
-    query = sa.select(runs.c.id, runs.c.status, *sizes)
+    query = sa.select(runs.c.id, runs.c.child_no, runs.c.status, *sizes)
     rows = connection.execute(query.where(_children_of(parent_id, visit)).order_by(runs.c.child_no))
     return [
-        ChildSize(child_id, status, (result or state) + reason, result + state + reason + context)
-        for child_id, status, result, state, reason, context in rows
+        ChildSize(child_id, number, status, (result or state) + reason, result + state + reason + context)
+        for child_id, number, status, result, state, reason, context in rows
     ]
 
 
-def children(connection: sa.Connection, parent_id: str, visit: int, numbers: range) -> list[RunRow]:
+def children(connection: sa.Connection, parent_id: str, visit: int, numbers: Sequence[int]) -> list[RunRow]:
     """These children of one spawn, in order. One that has a result is read without its state."""
     state = sa.case((runs.c.result.is_(None), runs.c.state)).label("state")
     query = sa.select(*(state if column is runs.c.state else column for column in WITH_STATE))
-    query = query.where(_children_of(parent_id, visit), runs.c.child_no.between(numbers[0], numbers[-1]))
+    query = query.where(_children_of(parent_id, visit), runs.c.child_no.in_(numbers))
     return [read_run(row) for row in connection.execute(query.order_by(runs.c.child_no))]
 
 

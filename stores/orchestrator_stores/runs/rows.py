@@ -33,11 +33,16 @@ _STORED_AS = {
     "overrides": "home",
 }
 # 0.1.0 would drop these keys from `memo`.
-_IN_MEMO2 = ("maybe_entered", "topics", *(field.name for field in dataclasses.fields(GROUPS["restart"])))
+_IN_MEMO2 = (
+    *("maybe_entered", "topics", "handled", "handler_topics", "handlers_closed", "interrupted", "unprepared"),
+    *("undoes_children", "unplanned_before", "finalized", "background", "branch", "debounce"),
+    *(field.name for field in dataclasses.fields(GROUPS["restart"])),
+)
 # 0.1.0 takes a null in these for a value.
-_WITHOUT_NULLS = ("child_group", "overrides")
+_WITHOUT_NULLS = ("child_group", "overrides", "branch")
 
 IS_MISSING_CODE = JsonText(runs.c.memo, "unknown_since").is_not(None)
+UNDO_STEP = JsonText(runs.c.memo2, "branch", "undo_step")
 WILL_PAUSE = JsonText(runs.c.memo, "request", "to") == "pause"
 
 
