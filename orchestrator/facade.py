@@ -20,9 +20,11 @@ from orchestrator.async_calls import AsyncCalls
 from orchestrator.authoring.compiler import compile_flow, refuse_conflicting_limits
 from orchestrator.authoring.definition import PIPELINE, Definition
 from orchestrator.authoring.flow import Flow
+from orchestrator.authoring.options import Event, Signal
 from orchestrator.authoring.timetables import Schedule, timetable
 from orchestrator.canvas.interpreter import Interpreter
-from orchestrator.client import actions, admin, erasing, reading, signalling, starting, streams
+from orchestrator.client import actions, admin, asking, erasing, reading, signalling, starting, streams
+from orchestrator.client.debouncing import Debouncing
 from orchestrator.client.reading import Filters
 from orchestrator.client.targets import RunTarget
 from orchestrator.client.views import snapshot
@@ -110,7 +112,7 @@ class Orchestrator(AsyncCalls):
     def register(self, cls: type[F]) -> type[F]:
         """Check a flow and make it known. Use it as a class decorator, in a module that workers import."""
         definition = compile_flow(cls, lambda: self.engine.bounds)
-        for spec in definition.steps.values():
+        for spec in definition.listeners:
             if problem := self.engine.integration.check(definition.name, spec):
                 raise DefinitionError(problem)
         refuse_conflicting_limits([*self.engine.registry.flows.values(), definition])
@@ -212,6 +214,8 @@ class Orchestrator(AsyncCalls):
         key: Any = None,
         on_duplicate: OnDuplicate = "reject",
         dedupe: Any = None,
+        debounce: Duration | None = None,
+        max_wait: Duration | None = None,
         session: Any = None,
         context: Mapping[str, Any] | None = None,
         delay: Duration | datetime | None = None,
@@ -221,13 +225,15 @@ class Orchestrator(AsyncCalls):
     ) -> Run:
         """Start a run, and return once its row is written. With a session or a hero, it commits when that does.
 
-        A repeated `dedupe` starts nothing and returns the first run, even if that has ended.
+        A repeated `dedupe` starts nothing and returns the first run, even if that has ended. With `debounce`, starts
+        with one hero or key make one run, which begins with the latest state once they have stopped for that long.
 
         >>> run = flows.start(Checkout(order_id=order.id), hero=order)
         """
         where = starting.Placement(context, delay, queue, priority, fair_key)
         new = starting.new_run_for(self.engine, flow, state, where)
-        return snapshot(starting.start(self.engine, new, where, hero, key, on_duplicate, session, dedupe))
+        debouncing = Debouncing.of(debounce, max_wait)
+        return snapshot(starting.start(self.engine, new, where, hero, key, on_duplicate, session, dedupe, debouncing))
 
     def start_many(
         self,
@@ -247,7 +253,7 @@ class Orchestrator(AsyncCalls):
     def signal(
         self,
         id: str,
-        name: str,
+        name: str | Signal,
         payload: Any = None,
         *,
         dedupe: Any = None,
@@ -261,8 +267,26 @@ class Orchestrator(AsyncCalls):
         """
         return signalling.signal(self.engine, id, name, payload, dedupe, visit, session, by=by)
 
+    def ask(
+        self,
+        id: str,
+        name: str | Signal,
+        payload: Any = None,
+        *,
+        timeout: Duration | None = asking.TIMEOUT,
+        dedupe: Any = None,
+        by: str | None = None,
+    ) -> Any:
+        """Send a signal and return what its handler or step gave `ctx.reply`. It joins no transaction.
+
+        Raises `Rejected`, `StaleSignal` or `TimeoutError`. Asking again with the same `dedupe` gives the same answer.
+
+        >>> flows.ask(run.id, "card", {"token": token}, timeout=5)
+        """
+        return asking.ask(self.engine, id, name, payload, timeout, dedupe, by)
+
     def publish(
-        self, name: str, payload: Any = None, *, key: Any = None, dedupe: Any = None, session: Any = None
+        self, name: str | Event, payload: Any = None, *, key: Any = None, dedupe: Any = None, session: Any = None
     ) -> bool:
         """Send an event to every run that waits for it. False if this `dedupe` has been published before.
 
@@ -343,12 +367,23 @@ class Orchestrator(AsyncCalls):
         """A new run from an ended run's last state: where it ended, with the same idempotency keys, or at `step`."""
         return self._act("restart", RunTarget(id), session, by=by, to_step=step)
 
+    def wake(self, id: str, *, by: str | None = None, session: Any = None) -> Run:
+        """Make due now what a delay, a retry's wait or `ctx.stay` holds back."""
+        return self._act("wake", RunTarget(id), session, by=by)
+
+    def patch(self, id: str, changes: Mapping[str, Any], *, by: str | None = None, session: Any = None) -> Run:
+        """Change fields of a run that is not running. The flow validates them.
+
+        >>> flows.patch(run.id, {"email": "new@example.com"}, by="support")
+        """
+        return actions.perform(self.engine, actions.Patch.of(changes, by), RunTarget(id), session)
+
     def _act(self, name: str, target: RunTarget, session: Any, **options: Any) -> Run:
         return actions.perform(self.engine, actions.action_named(name, **options), target, session)
 
     def bulk(
         self,
-        action: Literal["pause", "resume", "skip", "cancel", "restart"],
+        action: Literal["pause", "resume", "skip", "cancel", "restart", "wake"],
         *,
         dry_run: bool = False,
         rate: float | None = None,

@@ -158,9 +158,8 @@ def _handlers(
                 if _differ(next(wait for wait in spec.waits if wait.name == source.name), source):
                     raise DefinitionError(f"{where} handles {source.name!r} in two different ways. Keep one.")
                 if handlers.setdefault(source.name, spec) is not spec:
-                    raise DefinitionError(
-                        f"{flow} has two handlers for {source.name!r}, {handlers[source.name].name} and {name}. Keep one."
-                    )
+                    both = f"{handlers[source.name].name} and {name}"
+                    raise DefinitionError(f"{flow} has two handlers for {source.name!r}, {both}. Keep one.")
     return handlers
 
 

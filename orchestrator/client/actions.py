@@ -43,7 +43,15 @@ _STATUSES = {
     "wake": (Status.READY,),
 }
 ACTIONS = tuple(_STATUSES)
-DONE = {"pause": "paused", "resume": "resumed", "skip": "skipped", "cancel": "cancelled", "restart": "restarted", "wake": "woken", "patch": "patched"}
+DONE = {
+    "pause": "paused",
+    "resume": "resumed",
+    "skip": "skipped",
+    "cancel": "cancelled",
+    "restart": "restarted",
+    "wake": "woken",
+    "patch": "patched",
+}
 _OPTIONS = {"reason": ("pause", "cancel"), "force": ("cancel",), "to_step": ("resume", "restart")}
 _PAGE = 500
 
@@ -216,7 +224,9 @@ def _apply(engine: Engine, action: Action, target: RunTarget, session: Any) -> R
         else:
             happened = action
         if defers:
-            decide(run, happened, now, engine.rules, engine.registry.find_exact(run))  # to refuse now what makes no sense
+            decide(
+                run, happened, now, engine.rules, engine.registry.find_exact(run)
+            )  # to refuse now what makes no sense
             inbox.post(unit.connection, [action_message(run, happened)], now)
             unit.after_commit(lambda: delivery.deliver(engine, [run_id]))
             return run

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from orchestrator import validation
 from orchestrator.authoring import payloads
-from orchestrator.authoring.options import Event, Signal
 from orchestrator.authoring.definition import Definition
+from orchestrator.authoring.options import Event, Signal
 from orchestrator.authoring.state import encode_payload
 from orchestrator.client.reading import not_found, run_id_of
 from orchestrator.errors import InvalidInput, StaleSignal, UnknownSignal, nearest

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from orchestrator.client.debouncing import Debouncing
-from orchestrator_stores.engine_state import Debounce
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -16,6 +13,7 @@ import sqlalchemy as sa
 from orchestrator import validation
 from orchestrator.authoring.definition import CANVAS, Definition, FieldCodec, NewRun
 from orchestrator.authoring.flow import Flow
+from orchestrator.client.debouncing import Debouncing
 from orchestrator.client.reading import as_left, not_found
 from orchestrator.client.views import snapshot
 from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, nearest
@@ -28,6 +26,7 @@ from orchestrator.runtime.transactions import UnitOfWork, schema_map_of, viewing
 from orchestrator.validation import one_of, whole
 from orchestrator_stores.application import schema_maps
 from orchestrator_stores.columns import digest
+from orchestrator_stores.engine_state import Debounce
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints, lineage, starts
@@ -219,7 +218,8 @@ def _identity(new: NewRun, fields: dict[str, Any], schema_map: str | None) -> st
 
 
 def _insert_debounced(engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any], policy: str) -> RunRow:
-    debouncing, identity = fields.pop("debouncing"), _identity(new, fields, fields["schema_map"])
+    debouncing: Debouncing = fields.pop("debouncing")
+    identity = _identity(new, fields, fields["schema_map"])
     if policy != "allow":
         fields |= {"wanted_key": identity, "exclusive": True}
     new = replace(new, delay=debouncing.first_wait)

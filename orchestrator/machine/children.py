@@ -67,7 +67,13 @@ def update_for_parent(before: RunRow, child: RunRow) -> ChildUpdate | None:
             )
         undoable = position.can_be_undone(child)
         return ChildUpdate(
-            id=child.id, no=child.child_no, stuck=stuck, ended=1, failure=failure, visit=child.parent_visit, undoable=undoable
+            id=child.id,
+            no=child.child_no,
+            stuck=stuck,
+            ended=1,
+            failure=failure,
+            visit=child.parent_visit,
+            undoable=undoable,
         )
     if stuck:
         return ChildUpdate(id=child.id, stuck=stuck, ended=0, failure=None, visit=child.parent_visit)
@@ -108,7 +114,7 @@ def failure_of(group: ChildGroup) -> str | None:
         return group.failure if group.on_error == "fail" else None
     if position.is_won(group) or group.total - group.failed >= group.until:
         return None
-    return f"Too few children can still finish: {group.failed} of {group.total} have not, and {group.until} must. {group.failure}"
+    return f"{group.until} of {group.total} children had to finish, and {group.failed} cannot. {group.failure}"
 
 
 def waiting_reason(group: ChildGroup) -> str:

@@ -15,7 +15,6 @@ from orchestrator_stores.engine_state import NEXT, End, Goto, PauseRequest
 from orchestrator_stores.enums import HookName, InboxKind, Outcome, Phase, Status
 from orchestrator_stores.records import RunRow, Transition
 
-
 DEBOUNCE_REASON = "Waiting for its starts to stop. It begins with the state of the latest."
 
 
@@ -116,7 +115,9 @@ def _end_attempt(builder: TransitionBuilder, report: inputs.AttemptReport, outpu
         builder.pause(request.reason)
 
 
-def _apply_report(builder: TransitionBuilder, report: inputs.AttemptReport, output: inputs.AttemptOutput | None) -> None:
+def _apply_report(
+    builder: TransitionBuilder, report: inputs.AttemptReport, output: inputs.AttemptOutput | None
+) -> None:
     run = builder.run
     if getattr(report, "hook", None) is HookName.AFTER:
         run.phase = Phase.REMIND

@@ -32,7 +32,9 @@ def subscribe(builder: TransitionBuilder, topics: Mapping[str, list[str]]) -> No
     moved_to_steps: dict[str, list[str]] = {name: [] for name in wait.handler_topics if name not in wait.handled}
     changed = {name: new for name, new in topics.items() if new != wait.handler_topics.get(name, [])}
     if changed or moved_to_steps:
-        wait.handler_topics = {name: new for name, new in (wait.handler_topics | moved_to_steps | changed).items() if new}
+        wait.handler_topics = {
+            name: new for name, new in (wait.handler_topics | moved_to_steps | changed).items() if new
+        }
         builder.out.subscribe = moved_to_steps | builder.out.subscribe | changed
         builder.wants_events = True
 

@@ -16,9 +16,7 @@ from orchestrator_stores.engine_state import End
 from orchestrator_stores.enums import InboxKind, Outcome, PausedFrom, Phase, Status
 from orchestrator_stores.records import NO_VISIT, InboxMessage, RunRow
 
-_ACTIONS: dict[str | None, type[inputs.Action]] = {
-    kind.__name__.lower(): kind for kind in get_args(inputs.Action)
-}
+_ACTIONS: dict[str | None, type[inputs.Action]] = {kind.__name__.lower(): kind for kind in get_args(inputs.Action)}
 
 
 def action_message(run: RunRow, action: inputs.Action) -> InboxMessage:

@@ -29,6 +29,11 @@ def restore(run: RunRow) -> Interrupted | None:
     """Put back the phase and the budgets of an interrupted run. Its status and due time are left to the caller."""
     saved, attempts = run.control.interrupted, run.attempts
     if saved is not None:
-        run.phase, run.attempt, run.error_type, run.control.interrupted = saved.phase, saved.attempt, saved.error_type, None
+        run.phase, run.attempt, run.error_type, run.control.interrupted = (
+            saved.phase,
+            saved.attempt,
+            saved.error_type,
+            None,
+        )
         attempts.failures, attempts.crashes, attempts.lost = saved.failures, saved.crashes, saved.lost
     return saved

@@ -44,7 +44,7 @@ NextAction = Bookkeeping | Code
 
 
 def next_action(run: RunRow, step: StepSpec | None, now: datetime) -> NextAction:
-    """The first rule that matches. `step` is the run's handler or step. Without it, the answer comes from the row alone.
+    """The first rule that matches. `step` is the run's handler or step. Without it, only the row is asked.
 
     `now` is the claim's time, so that whoever finds an attempt lost can tell what it was running.
     """
@@ -92,7 +92,9 @@ def _after_loss_or_skip(run: RunRow, step: StepSpec | None) -> Bookkeeping | Non
 def _for_handler(run: RunRow, handler: StepSpec | None) -> NextAction | None:
     interrupted = run.control.interrupted
     if interrupted is None:
-        return Bookkeeping.YIELD_TO_HANDLER if position.for_handlers(run) and position.handler_is_due(run, None) else None
+        return (
+            Bookkeeping.YIELD_TO_HANDLER if position.for_handlers(run) and position.handler_is_due(run, None) else None
+        )
     if not position.for_handlers(run):
         return Code.PREPARE
     # A process without the code has sent this attempt with the timeout of the step.

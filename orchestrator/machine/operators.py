@@ -52,7 +52,9 @@ def refusal(run: RunRow, action: Action, spec: StepSpec | None) -> str | None:
         case Wake() if run.status is Status.PAUSED:
             return f"Run {run.id} is paused. Resume it first."
         case Wake() if not _is_held_back(run):
-            return f"Run {run.id} is {run.status}, and no delay, retry or stay holds it back. {run.reason or ''}".strip()
+            return (
+                f"Run {run.id} is {run.status}, and no delay, retry or stay holds it back. {run.reason or ''}".strip()
+            )
         case Patch() if run.status is Status.RUNNING:
             return f"Cannot patch run {run.id} while {run.step} is running. Pause the run first."
         case Patch() if run.options.debounce and not run.status.ended:

@@ -1,4 +1,4 @@
-"""Wakes the runs that began to wait before a deploy changed their step's or handlers' events, so that they subscribe anew."""
+"""Wakes the runs whose step or handlers a deploy has given other events, so that they subscribe anew."""
 
 from __future__ import annotations
 
@@ -39,7 +39,9 @@ def _wake_for_handlers(engine: Engine, definition: Definition, digest: str) -> i
         with engine.database.connect() as connection:
             ids = events.handling_otherwise(connection, definition.name, definition.version, digest, after, _BATCH)
             found = checkpoints.read_many(connection, ids) if ids else []
-        woken += sum(_wake(engine, run.id, Recheck(handlers=True)) for run in found if position.handler_is_due(run, definition))
+        woken += sum(
+            _wake(engine, run.id, Recheck(handlers=True)) for run in found if position.handler_is_due(run, definition)
+        )
         if len(ids) < _BATCH:
             break
         after = ids[-1]

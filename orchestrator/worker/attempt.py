@@ -19,11 +19,11 @@ from orchestrator.errors import Rejected, RetryLater, StateError, StepMisuse, St
 from orchestrator.machine import inputs, position
 from orchestrator.machine.next_action import Code
 from orchestrator.runtime import delivery
-from orchestrator.runtime.topics import of_handlers
 from orchestrator.runtime.current import ActiveStep, current
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.faults import error_info
 from orchestrator.runtime.outages import retry_during_outage
+from orchestrator.runtime.topics import of_handlers
 from orchestrator.worker.bookkeeping import MISSING_MESSAGE, timeout_of
 from orchestrator.worker.context import StepContext
 from orchestrator.worker.rollbacks import rolled_back
@@ -332,7 +332,13 @@ class Attempt:
             raise timeout_of(self.run)
         active = self.active
         self.output = inputs.AttemptOutput(
-            state, ctx.step_no, active.progress, active.output, topics, handler_topics=handler_topics, reply=active.reply
+            state,
+            ctx.step_no,
+            active.progress,
+            active.output,
+            topics,
+            handler_topics=handler_topics,
+            reply=active.reply,
         )
 
     def _late(self) -> bool:

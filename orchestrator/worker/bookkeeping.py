@@ -8,17 +8,14 @@ from orchestrator.authoring.definition import Definition
 from orchestrator.errors import StepTimeout
 from orchestrator.machine import inputs, position
 from orchestrator.machine.next_action import Bookkeeping, pending_hook
-from orchestrator.machine.results import COMPLETED
 from orchestrator.runtime.faults import error_info
+from orchestrator.worker import compensation
 from orchestrator_stores.application import schema_maps
 from orchestrator_stores.db.database import Database
-from orchestrator_stores.engine_state import Compensation
 from orchestrator_stores.enums import HookName
+from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints, debounces
-from orchestrator_stores.messages import inbox
-from orchestrator.worker import compensation
-
 
 MISSING_MESSAGE = "A signal that was delivered is missing from orchestrator_inbox."
 

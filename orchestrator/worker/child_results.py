@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 from orchestrator.authoring import hidden_values
 from orchestrator.authoring.results import ChildResult, LargeResults

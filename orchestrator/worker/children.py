@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
-from orchestrator import validation
-from orchestrator.authoring.results import StepResult
-from orchestrator.validation import one_of, whole
-
 from dataclasses import replace
 from typing import Any
 
+from orchestrator import validation
 from orchestrator.authoring.definition import Definition, NewRun, StepSpec
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.options import Limit, Retry
+from orchestrator.authoring.results import StepResult
 from orchestrator.authoring.state import FlowCodec
 from orchestrator.errors import StepMisuse, UnknownFlow
 from orchestrator.runtime.current import active_step
 from orchestrator.runtime.engine import Engine
+from orchestrator.validation import one_of, whole
 from orchestrator_stores.records import RunRow
 from orchestrator_tasks import headers, serializing, signatures
 from orchestrator_tasks.canvas import reading

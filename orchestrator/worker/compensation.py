@@ -25,7 +25,9 @@ def plan(database: Database, run: RunRow, definition: Definition) -> inputs.Comp
         entries = _one_for_each_step(definition, effects.of_steps(connection, owner.id, others))
         if looped:
             entries += effects.of_visits(connection, owner.id, looped, before, _VISITS_AT_ONCE)
-        spawns = effects.spawns_to_undo(connection, owner.id, before, _VISITS_AT_ONCE) if run.cleanup.undoes_children else []
+        spawns = (
+            effects.spawns_to_undo(connection, owner.id, before, _VISITS_AT_ONCE) if run.cleanup.undoes_children else []
+        )
     found = [
         Compensation(step=step, completed=True, key="", visit=visit, children_before=highest + 1)
         for visit, step, highest in spawns

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import time
 from collections.abc import Iterable, Mapping
@@ -23,7 +22,6 @@ from orchestrator.machine import position
 from orchestrator.runtime.current import ActiveStep
 from orchestrator.runtime.event_loop import off_loop
 from orchestrator.runtime.outages import retry_during_outage
-from orchestrator.validation import one_of, whole
 from orchestrator.worker import emitting
 from orchestrator.worker.child_results import child_results
 from orchestrator.worker.children import spawn_result
@@ -227,7 +225,7 @@ class StepContext:
         until: int | None = None,
         undo: bool = False,
     ) -> StepResult:
-        """Start flows or Celery signatures as children. The next step runs once all have ended, or `until` have finished.
+        """Start flows or Celery signatures as children. The run goes on once all have ended, or `until` have finished.
 
         With `undo`, those that have finished are compensated if this run is.
 

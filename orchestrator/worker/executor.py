@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from orchestrator.authoring.definition import Definition
 from orchestrator.machine import inputs, position
-from orchestrator_stores.messages import events
 from orchestrator.machine.missing_code import missing_code
 from orchestrator.machine.next_action import Bookkeeping, next_action
 from orchestrator.runtime import delivery, publishing
@@ -25,6 +24,7 @@ from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db.outages import refuses_writes
 from orchestrator_stores.enums import Status
 from orchestrator_stores.errors import DatabaseUnavailable
+from orchestrator_stores.messages import events
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import checkpoints, claims
 from orchestrator_tasks.step_task import HandedOff, Outcome, ReceivedStep
@@ -140,7 +140,7 @@ class _Execution:
             error = bookkeeping.timeout_of(run) if action is Bookkeeping.REPORT_TIMEOUT else None
             return self._commit(run, error, definition, report)
         assert spec is not None and work is not None
-        if definition.handlers and retry_during_outage(lambda: self._handler_goes_first(run, definition)):
+        if retry_during_outage(lambda: self._handler_goes_first(run, definition)):
             return self._commit(run, None, definition, inputs.Yielded())
         with contextlib.closing(engine.integration.step_transaction(self.database, run, work)) as transaction:
             attempt = Attempt(engine, run, definition, spec, action, transaction, self.step_began)
@@ -153,7 +153,7 @@ class _Execution:
 
     def _handler_goes_first(self, run: RunRow, definition: Definition) -> bool:
         """Asked after the claim, so that no step begins once a handler's message is committed, delivered or not."""
-        if run.phase not in position.INTERRUPTIBLE or not position.handlers_listen(run):
+        if not definition.handlers or run.phase not in position.INTERRUPTIBLE or not position.handlers_listen(run):
             return False
         if position.handler_is_due(run, definition):
             return True

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from orchestrator.authoring.results import StepResult
-from orchestrator.machine import position
-from orchestrator.worker.children import TASK_FLOW
-
 from collections import defaultdict, deque
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 from orchestrator import validation
 from orchestrator.authoring.definition import NewRun
+from orchestrator.authoring.results import StepResult
 from orchestrator.errors import StepMisuse
+from orchestrator.machine import position
 from orchestrator.runtime import restarts
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.new_runs import new_run
 from orchestrator.runtime.outages import retry_during_outage
+from orchestrator.worker.children import TASK_FLOW
 from orchestrator_stores.engine_state import Branch, ChildGroup, ControlState, RestartState, SavedState
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import INHERITED, Entry, RunRow

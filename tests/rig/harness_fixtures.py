@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 import sqlalchemy as sa
 from celery import Celery
+from sqlalchemy.orm import Session
 
 from orchestrator import Orchestrator
 from orchestrator.testing import Harness
@@ -80,3 +81,12 @@ def outcomes(flows):
         return [f"{entry.step}{'.' + entry.hook if entry.hook else ''} {entry.outcome}" for entry in entries]
 
     return read
+
+
+@pytest.fixture
+def callers_session(flows, each):
+    """A session of the application's own on the database of `each`."""
+    engine = sa.create_engine(flows.engine.database.url)
+    with Session(engine) as session:
+        yield session
+    engine.dispose()

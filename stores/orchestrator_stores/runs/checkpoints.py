@@ -12,10 +12,9 @@ import sqlalchemy as sa
 from orchestrator_stores.db import schema
 from orchestrator_stores.db.database import Database, insert_unless_duplicate
 from orchestrator_stores.db.direct import first_row
-from orchestrator_stores.db.schema import history, runs, subscriptions
+from orchestrator_stores.db.schema import history, runs
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages import inbox, subscribing
-from orchestrator_stores.messages.events import tenant_of
 from orchestrator_stores.records import Entry, InboxMessage, RunRow, Transition
 from orchestrator_stores.runs import claims
 from orchestrator_stores.runs.rows import WITH_STATE, WITHOUT_STATE, changed_values, entry_values, read_run, run_values

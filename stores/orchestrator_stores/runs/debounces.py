@@ -59,7 +59,9 @@ def take(database: Database, run: RunRow, token: str, now: datetime) -> datetime
         if start.due_at > now:
             return start.due_at
         values = {name: getattr(start, name) for name in _TAKEN}
-        if connection.execute(runs.update().where(runs.c.id == run.id, runs.c.fence == run.fence).values(values)).rowcount:
+        if connection.execute(
+            runs.update().where(runs.c.id == run.id, runs.c.fence == run.fence).values(values)
+        ).rowcount:
             connection.execute(debounces.delete().where(mine))
         # Before the commit, whose answer may be lost.
         for name, value in values.items():

@@ -1,0 +1,117 @@
+"""`start(..., debounce=, max_wait=)`."""
+
+import threading
+
+import pytest
+from sqlalchemy.orm import Session
+
+from orchestrator import Flow, step
+from orchestrator.errors import DuplicateRun, InvalidInput
+
+
+@pytest.fixture
+def index(flows, calls):
+    @flows.register
+    class Index(Flow):
+        edit: int
+
+        @step
+        def read(self, ctx):
+            calls.append((self.edit, dict(ctx.context)))
+
+        @step(delay=100)
+        def write(self, ctx): ...
+
+    return Index
+
+
+def edits(calls):
+    return [edit for edit, _ in calls]
+
+
+def test_the_run_begins_with_the_latest_start_once_they_stop(each, flows, index, calls, rows):
+    ids = set()
+    for edit in range(5):
+        run = flows.start(index(edit=edit), key="doc", debounce=10, context={"by": edit})
+        assert (run.state, (run.due_at - each.now).total_seconds()) == ({"edit": edit}, 10)
+        ids.add(run.id)
+        each.advance(9)
+    assert (len(ids), calls) == (1, [])
+    each.advance(1)
+    assert calls == [(4, {"by": 4})] and rows("debounces") == 0
+
+
+def test_max_wait_counts_from_the_first_start(h, flows, index, calls):
+    for edit in range(3):
+        flows.start(index(edit=edit), key="doc", debounce=10, max_wait=20)
+        h.advance(6)
+    assert calls == []
+    h.advance(2)
+    assert edits(calls) == [2]
+
+
+@pytest.mark.parametrize(
+    ("policy", "begun", "first"),
+    [("reject", [0], "ready"), ("allow", [0, 2], "ready"), ("replace", [0, 2], "cancelled")],
+)
+def test_a_start_after_the_run_has_begun_makes_one_more_run(each, flows, index, calls, policy, begun, first):
+    def start(edit):
+        return flows.start(index(edit=edit), key="doc", debounce=10, on_duplicate=policy)
+
+    old = start(0)
+    each.advance(10)
+    assert start(1).id == start(2).id != old.id
+    each.advance(20)
+    assert (edits(calls), flows.get(old.id).status) == (begun, first)
+    start(3)
+    each.advance(300)
+    assert edits(calls) == [*begun, 3]
+
+
+def test_keys_are_apart_and_a_cancelled_run_takes_no_start(h, flows, index, calls):
+    flows.cancel(flows.start(index(edit=1), key="a", debounce=10).id)
+    flows.start(index(edit=2), key="a", debounce=10)
+    flows.start(index(edit=3), key="b", debounce=10)
+    with pytest.raises(DuplicateRun):
+        flows.start(index(edit=4), key="b")
+    h.advance(10)
+    assert edits(calls) == [2, 3]
+
+
+def test_a_start_that_is_rolled_back_or_repeated_changes_nothing(each, flows, index, calls, callers_session):
+    flows.start(index(edit=1), key="doc", debounce=10, dedupe="first")
+    flows.start(index(edit=2), key="doc", debounce=10, dedupe="second")
+    flows.start(index(edit=1), key="doc", debounce=10, dedupe="first")
+    flows.start(index(edit=3), key="doc", debounce=10, session=callers_session)
+    callers_session.rollback()
+    each.advance(10)
+    assert edits(calls) == [2]
+
+
+def test_starts_from_many_threads_make_one_run(each, flows, index):
+    ids, together = [], threading.Barrier(6)
+
+    def start(edit):
+        together.wait()
+        ids.extend(flows.start(index(edit=edit), key="doc", debounce=10).id for _ in range(5))
+
+    threads = [threading.Thread(target=start, args=(edit,)) for edit in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(ids) == 30 and len(set(ids)) == len(flows.runs()) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"debounce": 1}, "needs a key or a hero"),
+        ({"key": 1, "max_wait": 1}, "goes with debounce"),
+        ({"key": 1, "debounce": 1, "delay": 1}, "either debounce or delay"),
+        ({"key": 1, "debounce": -1}, "debounce"),
+    ],
+)
+def test_wrong_options_are_refused(h, flows, index, options, error):
+    with pytest.raises(InvalidInput, match=error):
+        flows.start(index(edit=1), **options)
