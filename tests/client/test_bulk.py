@@ -87,7 +87,7 @@ def test_each_action_takes_the_runs_that_it_makes_sense_for(flows, h, shop, acti
     assert (places(flows, runs), report.refused, shop.charged) == (after, {}, [])
 
 
-@pytest.mark.parametrize("action", actions.ACTIONS)
+@pytest.mark.parametrize("action", ["resume", "pause", "skip", "cancel", "restart"])
 def test_a_dry_run_names_the_same_runs_and_changes_nothing(flows, h, shop, action):
     shop.start(h, "net", None, "fail")
     before = flows.runs()

@@ -3,7 +3,6 @@
 import threading
 
 import pytest
-from sqlalchemy.orm import Session
 
 from orchestrator import Flow, step
 from orchestrator.errors import DuplicateRun, InvalidInput

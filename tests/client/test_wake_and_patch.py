@@ -7,7 +7,6 @@ from zoneinfo import ZoneInfo
 import pytest
 import sqlalchemy as sa
 from pydantic import Field
-from sqlalchemy.orm import Session
 
 from orchestrator import Event, Flow, Limit, Redacted, Retry, on, step
 from orchestrator.errors import InvalidInput, InvalidTransition, StateError

@@ -44,7 +44,7 @@ def test_seeded_schedules_keep_the_promises_and_reach_every_feature_and_fault(wo
     assert FEATURES - set(+world.reached) == set()
     crashed = {site for site, faults in world.sites.items() if faults["crash"]}
     sides = {f"{side} {write}" for side in ("before", "after") for write in ("claims.claim", "checkpoints.commit")}
-    assert sides | {f"{side} the publish of delivery.dispatch" for side in ("before", "after")} <= crashed
+    assert sides | {f"{side} the publish of delivery._announce" for side in ("before", "after")} <= crashed
 
 
 @pytest.mark.parametrize("server", ["postgres_url", "mysql_url"])

@@ -84,7 +84,7 @@ def commit_the_session_apart_from_the_checkpoint(patch, world):
 
 
 def forget_a_crash(patch, world):
-    patch(next_action, "_after_interruption", lambda run, step: None)
+    patch(next_action, "_after_loss_or_skip", lambda run, step: None)
 
 
 def take_a_second_click(patch, world):

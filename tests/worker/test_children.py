@@ -483,7 +483,7 @@ class Unregistered(Flow):
 @pytest.mark.parametrize(
     ("spawn", "complaint"),
     [
-        (lambda ctx, child: ctx.spawn(child), "a list of children"),
+        (lambda ctx, child: ctx.spawn(child), "a list or a dict of children"),
         (lambda ctx, child: ctx.spawn([type(child)]), "a flow instance or a Celery signature"),
         (lambda ctx, child: ctx.spawn([Unregistered()]), "@flows.register"),
         (lambda ctx, child: ctx.spawn([child], limit=0), "at least 1"),
