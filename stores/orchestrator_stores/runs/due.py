@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,22 @@ from orchestrator_stores.runs.rows import WITHOUT_STATE, read_run
 log = logging.getLogger("orchestrator.store")
 
 Where = sa.ColumnElement[bool]
+
+# Built once, since building a statement costs more than running it.
+_TIMERS = (
+    sa.select(*WITHOUT_STATE)
+    .where(runs.c.backlog.is_(None), runs.c.send_at <= sa.bindparam("until"))
+    .order_by(runs.c.backlog, runs.c.send_at, runs.c.id)
+)
+_RUNNING = sa.select(*WITHOUT_STATE).where(runs.c.status == Status.RUNNING.value).order_by(runs.c.id)
+# Skipping locked rows is what lets one transaction hold many runs: it never waits for one.
+_LOCK_UNSENT = (
+    sa.select(runs.c.id, runs.c.fence, runs.c.sends)
+    .where(runs.c.id.in_(sa.bindparam("ids", expanding=True)))
+    .where(sa.func.coalesce(runs.c.send_at, runs.c.resend_at).is_not(None))
+    .with_for_update(skip_locked=True)
+)
+_MARK_SENT = runs.update().where(runs.c.id == sa.bindparam("run")).values(send_at=None, backlog=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +106,12 @@ def _pages(database: Database, size: int, *where: Where) -> Iterator[list[RunRow
 
 def timers(connection: sa.Connection, until: datetime, limit: int) -> list[RunRow]:
     """Runs due by `until` that have neither a message nor a place in the backlog, soonest first."""
-    query = sa.select(*WITHOUT_STATE).where(runs.c.backlog.is_(None), runs.c.send_at <= until)
-    return _readable(connection.execute(query.order_by(runs.c.backlog, runs.c.send_at, runs.c.id).limit(limit)))
+    return _readable(connection.execute(_timers(limit), {"until": until}))
+
+
+@functools.lru_cache(maxsize=8)
+def _timers(limit: int) -> sa.Executable:
+    return _TIMERS.limit(limit)
 
 
 def overdue(connection: sa.Connection, queue: str, before: datetime, limit: int, priority: Any = ...) -> list[RunRow]:
@@ -134,7 +155,7 @@ def paused(database: Database, size: int, error_type: str | None = None) -> Iter
 
 def running(connection: sa.Connection) -> list[RunRow]:
     """As many as the workers have slots."""
-    return _select(connection, runs.c.id, None, runs.c.status == Status.RUNNING.value)
+    return _readable(connection.execute(_RUNNING))
 
 
 def subscribers_of_new_events(connection: sa.Connection) -> Sequence[str]:
@@ -149,15 +170,11 @@ def mark_sent(database: Database, found: Sequence[RunRow], again_at: Callable[[R
         return []
     seen = {run.id: run for run in found}
     with database.transaction() as connection:
-        # Skipping locked rows is what lets one transaction hold many runs: it never waits for one.
-        waits = sa.func.coalesce(runs.c.send_at, runs.c.resend_at).is_not(None)
-        query = sa.select(runs.c.id, runs.c.fence, runs.c.sends).where(runs.c.id.in_(seen), waits)
-        rows = connection.execute(query.with_for_update(skip_locked=True))
+        rows = connection.execute(_LOCK_UNSENT, {"ids": list(seen)})
         same = {row.id for row in rows if (row.fence, row.sends) == (seen[row.id].fence, seen[row.id].sends)}
         won = [run for run in found if run.id in same]
         if won:
-            update = runs.update().where(runs.c.id == sa.bindparam("run")).values(send_at=None, backlog=None)
-            connection.execute(update, [{"run": r.id, "sends": r.sends + 1, "resend_at": again_at(r)} for r in won])
+            connection.execute(_MARK_SENT, [{"run": r.id, "sends": r.sends + 1, "resend_at": again_at(r)} for r in won])
     return won
 
 
