@@ -78,15 +78,15 @@ def _copied(source: object, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def describe(definition: Definition, queue_for: Callable[[str], str]) -> FlowDescription:
-    handlers = getattr(definition, "handlers", {})
-    specs = [*definition.steps.values(), *handlers.values()]
-    labels = [f"{definition.name}.{each.name}" for spec in specs for each in (spec, *spec.hooks.values())]
+    specs = definition.listeners
+    methods = [*(spec.name for spec in specs), *(hook.name for spec in specs for hook in spec.hooks.values())]
+    labels = [f"{definition.name}.{method}" for method in methods]
     return FlowDescription(
         **_copied(definition, _FLOW_FIELDS),
         redacted=sorted(definition.redacted),
         state=schema_of(definition.source),
         steps=[_describe_step(definition, spec) for spec in definition.steps.values()],
-        handlers={name: _describe_step(definition, spec) for name, spec in handlers.items()},
+        handlers={name: _describe_step(definition, spec) for name, spec in definition.handlers.items()},
         routes={label: queue_for(label) for label in labels},
     )
 
@@ -118,12 +118,15 @@ def _describe_wait(wait: Signal | Event) -> WaitDescription:
 
 def definition_from(flow: FlowDescription, bounds: Callable[[], Bounds]) -> Definition:
     """It can start, route, check and draw runs. Each of its functions raises."""
+    handlers = {handler.name: _spec(handler) for handler in flow.handlers.values()}
     return Definition(
         **_copied(flow, _FLOW_FIELDS),
         steps={step.name: _spec(step) for step in flow.steps},
         codec=DescribedCodec(flow, bounds),
         redacted=frozenset(flow.redacted),
         source=flow,
+        handlers={name: handlers[handler.name] for name, handler in flow.handlers.items()},
+        described=True,
     )
 
 
@@ -167,18 +170,33 @@ class DescribedCodec:
     def make(self, values: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(values, Mapping):
             raise StateError(f"{self._what} must be a dict of its fields, not {type(values).__name__}.")
-        values = dict(values)
+        state = self._checked(self.model, dict(values))
+        if found := zones.collect(dict(values)):
+            state[zones.STATE_KEY] = found
+        return state
+
+    def patched(self, text: str, version: int, changes: Mapping[str, Any]) -> str:
+        """Only the changes are checked, so the flow's validators do not see them until it next loads its state."""
+        schema = self._flow.state
+        # The schema of a flow that holds others of its kind is a reference.
+        own = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
+        partial = {**own, "$defs": schema.get("$defs", {}), "required": []}
+        plain = self._checked(Described([partial], bytes_mode="base64"), dict(changes))
+        values = self.load(text, version) | plain
+        if found := values.get(zones.STATE_KEY, {}) | zones.collect(dict(changes)):
+            values[zones.STATE_KEY] = found
+        return self.dump(values)
+
+    def _checked(self, model: Described, values: dict[str, Any]) -> dict[str, Any]:
         self._bounds().weigh(values, self._what)
         try:
-            state: dict[str, Any] = self.model.validate(values)
+            plain: dict[str, Any] = model.validate(values)
         except ValidationError as error:
             known = self._flow.state.get("properties", ())
             raise StateError(f"{self._what} is not valid. {explain(error, known)}") from None
         except ValueError as error:
             raise StateError(f"{self._what} cannot be saved as JSON: {error}") from None
-        if found := zones.collect(values):
-            state[zones.STATE_KEY] = found
-        return state
+        return plain
 
     def load(self, text: str, version: int) -> Any:
         if version != self._flow.version:

@@ -161,8 +161,7 @@ def publish(
     Example:
       orchestrator -A shop publish payment.settled amount=1990 --key ch_42
     """
-    specs = [spec for definition in flows.engine.registry.known() for spec in definition.steps.values()]
-    events = {event.name: event for spec in specs for event in spec.events}
+    events = {event.name: event for definition in flows.engine.registry.known() for event in definition.events}
     payload = Values(values).as_payload(events[name].adapter if name in events else None)
     _report(flows.publish(name, payload, key=key, dedupe=dedupe), f"Published {name!r}.", as_json)
     if name not in events:

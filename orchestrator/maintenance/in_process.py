@@ -49,7 +49,7 @@ def in_process_worker(engine: Engine, concurrency: int) -> Iterator[None]:
 def _queues(engine: Engine) -> list[str]:
     queues = [engine.default_queue, *engine.app.amqp.queues]
     for definition in engine.registry.flows.values():
-        for spec in definition.steps.values():
+        for spec in definition.listeners:
             names = [spec.name, *(hook.name for hook in spec.hooks.values())]
             queues += [
                 spec.queue or definition.queue or engine.queue_for(f"{definition.name}.{name}") for name in names

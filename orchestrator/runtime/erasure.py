@@ -178,7 +178,7 @@ class Erasure:
 
 
 def _keyed_events(definition: Definition) -> list[Event]:
-    return [event for spec in definition.steps.values() for event in spec.events if event.key]
+    return [event for event in definition.events if event.key]
 
 
 def _addresses(definition: Definition, run: RunRow) -> set[Address]:

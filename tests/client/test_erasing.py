@@ -168,6 +168,34 @@ def test_a_child_goes_with_the_copy_that_its_parents_restart_holds(flows, each, 
     assert holding("tok_copied", dump()) == []
 
 
+def test_a_child_goes_with_the_run_that_undid_it(flows, each, dump):
+    @flows.register
+    class Book(Flow):
+        card: str = MARK
+
+        @step
+        def book(self, ctx): ...
+
+        @book.compensate
+        def refund(self, ctx): ...
+
+    @flows.register
+    class Trip(Flow):
+        @step
+        def fan(self, ctx):
+            return ctx.spawn([Book()], undo=True)
+
+        @step
+        def give_up(self, ctx):
+            return ctx.fail()
+
+    trip = flows.start(Trip())
+    each.drain()
+    assert flows.erase(trip.id, dry_run=True) == 3
+    assert flows.erase(flows.runs(flow="Book")[-1].id) == 2
+    assert holding(MARK, dump()) == []
+
+
 def test_a_waiting_parent_counts_an_erased_child_as_cancelled(flows, each, Tree):
     parent = flows.start(Tree(depth=1, holds=True))
     each.drain()
@@ -258,6 +286,21 @@ def test_it_joins_the_callers_transaction_and_a_sweeper_completes_it(flows, each
     while erasure.complete_abandoned(flows.engine):
         pass
     assert holding(MARK, dump()) == holding("erasures", dump()) == []
+
+
+@pytest.mark.parametrize("each", ["postgres"], indirect=True)
+def test_a_tenants_session_erases_only_its_own_runs_and_events(flows, each, Pay, dump):
+    bind = sa.create_engine(flows.engine.database.url)
+    tenants = {name: Session(bind.execution_options(schema_translate_map={"tenant": name})) for name in ("a", "b")}
+    for name, session in tenants.items():
+        flows.start(Pay(card="shared"), key=7, context={"of": f"tok_{name}"}, session=session)
+        flows.publish("paid", f"tok_{name}", key="shared", session=session)
+        session.commit()
+
+    assert flows.erase(key=7, force=True, session=tenants["a"]) == 1
+    tenants["a"].commit()
+    bind.dispose()
+    assert (len(holding("tok_a", dump())), len(holding("tok_b", dump()))) == (0, 2)
 
 
 def test_a_canvas_goes_with_its_members_its_links_and_its_result(app, flows, h, dump):

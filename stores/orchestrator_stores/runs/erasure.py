@@ -21,6 +21,7 @@ from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import pruning, relatives
 from orchestrator_stores.runs.rows import WITHOUT_STATE, read_run
 
+_WITH_DATA = [kind.value for kind in (InboxKind.SIGNAL, InboxKind.EVENT, InboxKind.CHILD, InboxKind.ACTION)]
 _LIST = "erasures"  # in place of a run's id
 
 
@@ -71,9 +72,8 @@ def delete(connection: sa.Connection, request: str, ids: Collection[str], now: d
     connection.execute(inbox.insert().from_select(list(values), children))
     add(connection, request, Kind.RUN, map(Item, relatives.linked(connection, ids) - set(ids)), now)
     connection.execute(subscriptions.delete().where(subscriptions.c.run_id.in_(ids)))
-    # These free a limit's slot, or a run that waits for the key. Their delivery removes them.
-    owed_to_others = inbox.c.kind.in_([InboxKind.RELEASE_TICKET.value, InboxKind.CANCEL.value])
-    connection.execute(inbox.delete().where(inbox.c.run_id.in_(ids), ~owed_to_others))
+    # The engine's own messages may free a limit's slot, or a run that waits for an answer. Their delivery removes them.
+    connection.execute(inbox.delete().where(inbox.c.run_id.in_(ids), inbox.c.kind.in_(_WITH_DATA)))
     pruning.delete(connection, ids)
 
 

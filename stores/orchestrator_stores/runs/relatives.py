@@ -11,7 +11,7 @@ from orchestrator_stores.db.schema import history, runs
 from orchestrator_stores.enums import Outcome
 
 BATCH = 500
-_RESTARTS = (Outcome.RESTARTED.value, Outcome.CONTINUES.value)
+_RESTARTS = (Outcome.RESTARTED.value, Outcome.CONTINUES.value, Outcome.UNDONE.value)
 _LINKS = (*_RESTARTS, Outcome.STARTED.value)
 
 
@@ -41,7 +41,7 @@ def matching(connection: sa.Connection, conditions: Sequence[sa.ColumnElement[bo
 
 
 def linked(connection: sa.Connection, ids: Collection[str], outcomes: Sequence[str] = _LINKS) -> set[str]:
-    """The ids that these runs' histories name as a restart, a predecessor, or a canvas's link or errback."""
+    """The ids that these runs' histories name as a restart, a predecessor, an undoing, or a canvas's link."""
     query = sa.select(history.c.detail).where(history.c.outcome.in_(outcomes))
     return {other for batch in batches(ids) for other in connection.scalars(query.where(history.c.run_id.in_(batch)))}
 
@@ -54,7 +54,7 @@ def _with_restarts(connection: sa.Connection, ids: Collection[str]) -> set[str]:
 
 
 def lineage_of(connection: sa.Connection, run_id: str) -> set[str]:
-    """A run and its restarts. For a child, also the copies of it that its parent's restarts hold."""
+    """A run and its restarts. For a child, also the run that undid it, and its copies under its parent's restarts."""
     found: set[str] = set()
     new = {run_id}
     while new:
