@@ -43,6 +43,8 @@ class Settings(BaseModel):
     max_state_bytes: int = Field(8 * 2**20, gt=0)
     max_depth: int = Field(100, gt=0, le=190)  # pydantic's parser stops at 200
     max_children: int = Field(10_000, gt=0)
+    max_stream_items: int = Field(100_000, gt=0)
+    max_emit_bytes: int = Field(64 * 2**10, gt=0)
     max_pipeline_bytes: int = Field(2**20, gt=0)
     flower_url: str | None = Field(None, pattern=r"^(https?://|/)\S*$")
 

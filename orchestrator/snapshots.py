@@ -122,7 +122,10 @@ class HistoryEntry(BaseModel):
 
 
 class RunUpdate(NamedTuple):
-    """One item of `flows.watch`. `kind` is "emit", "step", "retry", "paused" or "ended"."""
+    """One item of `flows.watch`. `kind` is "emit", "step", "retry", "paused" or "ended".
+
+    `value` is what was emitted, or for the other kinds a dict of details. `watch(id, after=cursor)` goes on from here.
+    """
 
     cursor: str
     kind: str

@@ -1,6 +1,7 @@
 """The flows under test, with the library's default settings."""
 
 import os
+import random
 import time
 import types
 from datetime import timedelta
@@ -65,6 +66,20 @@ def build(broker, database):
         def wait(self, ctx):
             stamps.stamp()
             return ctx.wait()
+
+    @flows.register
+    class Talk(Flow):
+        items: int
+        pause: float = 0
+
+        @step
+        def talk(self, ctx):
+            began = time.monotonic()
+            for _ in range(self.items):
+                if self.pause:
+                    time.sleep(random.uniform(0.1, 1) * self.pause)
+                ctx.emit(time.monotonic())
+            return ctx.finish(time.monotonic() - began)
 
     @flows.register
     class Loop(Flow):

@@ -26,6 +26,22 @@ def flow(steps, io, queued):
         ended.put(None)
 
 
+@DBOS.step()
+def talk(items):
+    for _ in range(items):
+        DBOS.write_stream("items", time.monotonic())
+
+
+@DBOS.workflow()
+def talking(items):
+    talk(items)
+
+
+def streaming(flows, items, io):
+    """Writes from a step, where DBOS keeps no record of each write for a replay."""
+    talking(items)
+
+
 def in_process(flows, steps, io):
     if flows == 1:
         flow(steps, io, False)  # a plain call is its quickest way
@@ -48,4 +64,4 @@ if __name__ == "__main__":
     DBOS.launch()
     if mode == "queued":
         DBOS.register_queue("flows", polling_interval_sec=0.05)
-    serve(address, queued if mode == "queued" else in_process)
+    serve(address, {"queued": queued, "streaming": streaming}.get(mode, in_process))

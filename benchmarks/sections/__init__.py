@@ -1,6 +1,6 @@
 """Each section is a function from a lab to a result. Its docstring is its method, and is printed with its figures."""
 
-from benchmarks.sections import backlogs, canvas, comparison, endurance, pipelines, profile, signals, stored
+from benchmarks.sections import backlogs, canvas, comparison, endurance, pipelines, profile, signals, stored, streams
 
 SECTIONS = {
     "throughput": comparison.throughput,
@@ -12,6 +12,8 @@ SECTIONS = {
     "profile": profile.profile,
     "trips": comparison.trips,
     "signal": signals.signal,
+    "streams": streams.streams,
+    "waiters": streams.waiters,
     "stored": stored.stored,
     "loop": endurance.loop,
     "soak": endurance.soak,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from orchestrator.authoring.results import StepResult
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.enums import HookName
+from orchestrator_stores.messages.streams import End
 from orchestrator_stores.records import InboxMessage, RunRow
 
 
@@ -32,6 +34,8 @@ class ActiveStep:
     message: InboxMessage | None = None  # the signal or event in hand
     reply: str | None = None  # what `ctx.reply` was given
     timeout: float | None = None  # past which the attempt is late
+    stream_end: End | None = None  # known from its first `ctx.emit`
+    emitting: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def where(self) -> str:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextvars
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -51,6 +54,14 @@ class CallerTransactions(ABC):
     @abstractmethod
     async def call_async(self, call: Callable[[Any], T], session: Any, hero: Any = None) -> T:
         """Make a blocking call, which takes a session, without blocking the event loop."""
+
+    async def call_long(self, call: Callable[[], T]) -> T:
+        """Make a blocking call that has no session and may take minutes, on a thread that no other call needs."""
+        pool = ThreadPoolExecutor(1, "orchestrator-call")
+        try:
+            return await asyncio.wrap_future(pool.submit(contextvars.copy_context().run, call))
+        finally:
+            pool.shutdown(wait=False)
 
     def session_in_step(self, transaction: StepTransaction) -> Any:
         return None

@@ -24,7 +24,10 @@ from orchestrator_stores.records import RunRow
 T = TypeVar("T")
 
 _ASYNC = "sqlalchemy.ext.asyncio"  # by name, since importing it needs greenlet
-_USE_ASYNC = "The session or the hero's session is async. Use `await flows.astart`, `asignal` or `apublish`."
+_USE_ASYNC = (
+    "The session or the hero's session is async. Use the call's async twin, such as `await flows.astart`, and give "
+    "it that session."
+)
 
 
 class SqlAlchemyIntegration(Integration):

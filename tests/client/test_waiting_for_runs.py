@@ -1,4 +1,4 @@
-"""Waiting for runs outside the harness. No worker runs here: a second Orchestrator ends them, as another process would."""
+"""Waiting for runs outside the harness. A second Orchestrator ends them, as another process would."""
 
 import asyncio
 import math
@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from celery import Celery
 
 from orchestrator import Flow, Orchestrator, RunCancelled, RunNotFound, step
-from orchestrator.client import reading, waiting
+from orchestrator.client import waiting
 from orchestrator_stores.errors import DatabaseUnavailable
 from tests import rig
 
@@ -42,10 +42,6 @@ def pair(connect, url, waiters_url=None):
     return connect(waiters_url or url), other
 
 
-def aresult(flows, run_id, timeout=30):
-    return reading.aresult(flows.engine, run_id, timeout)
-
-
 def is_waiting(flows):
     """Whether anyone has subscribed, and a poll has seen their run."""
     return any(waiter.seen for waiter in flows.engine.environment._poller()._waiters.copy())
@@ -56,7 +52,7 @@ def hears_of_the_end(flows, other):
     run = other.start(Idle())
     with ThreadPoolExecutor(3) as pool:
         waits = [pool.submit(flows.result, run.id, 30)]
-        waits += [pool.submit(asyncio.run, aresult(flows, run.id)) for _ in range(2)]
+        waits += [pool.submit(asyncio.run, flows.aresult(run.id, 30)) for _ in range(2)]
         rig.eventually(lambda: is_waiting(flows))
         other.cancel(run.id, force=True)
         assert [type(wait.exception(10)) for wait in waits] == [RunCancelled] * 3
@@ -91,7 +87,7 @@ def test_a_thousand_waiters_share_two_threads_two_connections_and_one_query(conn
 
     async def main():
         before = set(threading.enumerate())
-        waits = [asyncio.create_task(aresult(flows, run.id, None)) for run in runs]
+        waits = [asyncio.create_task(flows.aresult(run.id, None)) for run in runs]
         async with asyncio.timeout(60):
             while 1000 not in polled:
                 await asyncio.sleep(0.02)
@@ -116,12 +112,12 @@ def test_a_wait_outlasts_an_outage_but_does_not_begin_in_one(connect, postgres_s
     flows, other = pair(connect, postgres_server.url)
     run = other.start(Idle())
     with ThreadPoolExecutor(2) as pool:
-        waits = [pool.submit(flows.result, run.id, 60), pool.submit(asyncio.run, aresult(flows, run.id, 60))]
+        waits = [pool.submit(flows.result, run.id, 60), pool.submit(asyncio.run, flows.aresult(run.id, 60))]
         rig.eventually(lambda: sum(bool(each.seen) for each in flows.engine.environment._poller()._waiters.copy()) == 2)
         postgres_server.kill()
         flows.engine.database.notifications.notify(run.id, other_processes=False)
         with pytest.raises(DatabaseUnavailable):
-            asyncio.run(aresult(flows, run.id))
+            asyncio.run(flows.aresult(run.id, 30))
         postgres_server.start()
         connect(postgres_server.url).cancel(run.id, force=True)
         assert [type(wait.exception(30)) for wait in waits] == [RunCancelled] * 2
@@ -131,9 +127,9 @@ def test_an_async_wait_has_the_errors_of_a_blocking_one(connect, sqlite_url):
     flows, _ = pair(connect, sqlite_url)
     run = flows.start(Idle())
     with pytest.raises(TimeoutError, match="is still ready at rest"):
-        asyncio.run(aresult(flows, run.id, 0.02))
+        asyncio.run(flows.aresult(run.id, 0.02))
     with pytest.raises(RunNotFound):
-        asyncio.run(aresult(flows, "00000000-0000-0000-0000-000000000000"))
+        asyncio.run(flows.aresult("00000000-0000-0000-0000-000000000000"))
 
 
 @pytest.mark.parametrize("until", [waiting.until, lambda *args, **kw: asyncio.run(waiting.auntil(*args, **kw))])

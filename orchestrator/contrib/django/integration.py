@@ -79,7 +79,7 @@ class DjangoIntegration(Integration):
         if isinstance(database, databases.HarnessDatabase):
             joins = internals.in_own_atomic(wrapper)
         else:
-            joins = wrapper.in_atomic_block or (wrapper.connection is not None and not wrapper.autocommit)
+            joins = _in_transaction(wrapper)
         if not joins:
             yield None
             return
@@ -114,6 +114,20 @@ class DjangoIntegration(Integration):
     async def call_async(self, call: Callable[[Any], T], session: Any, hero: Any = None) -> T:
         result: T = await sync_to_async(call)(session)
         return result
+
+    async def call_long(self, call: Callable[[], T]) -> T:
+        def needs_callers_connection() -> bool:
+            return _in_transaction(connections[self.alias]) or databases.is_test_database(self.alias)
+
+        def apart() -> T:
+            try:
+                return call()
+            finally:
+                connections.close_all()  # the thread's own, which a listener may have opened
+
+        if await sync_to_async(needs_callers_connection)():
+            return await self.call_async(lambda _: call(), None)
+        return await super().call_long(apart)
 
     # Heroes.
 
@@ -167,6 +181,10 @@ class DjangoIntegration(Integration):
         _ = ctx.hero  # it cannot be loaded from the event loop
         with internals.forgetting_loop():
             return run_to_end(awaitable, timeout, lambda thread: ThreadSensitiveContext(executor=thread))
+
+
+def _in_transaction(wrapper: Any) -> bool:
+    return bool(wrapper.in_atomic_block or (wrapper.connection is not None and not wrapper.autocommit))
 
 
 def _hero(row: Any) -> Hero:

@@ -220,8 +220,10 @@ streams = _table(
     "streams",
     sa.Column("run_id", ascii_id(), primary_key=True),
     sa.Column("position", sa.BigInteger, primary_key=True, autoincrement=False),
-    sa.Column("after_entry", sa.BigInteger, nullable=False),  # the id of the run's newest history entry at the time
+    sa.Column("after_entry", sa.BigInteger, nullable=False),  # the history's id for the run's last attempt, or 0
     sa.Column("step", Name, nullable=False),
+    sa.Column("visit", sa.BigInteger, nullable=False),
+    sa.Column("task_id", Name),  # of the attempt that emitted it
     sa.Column("value", json_text(), nullable=False),
 )
 

@@ -1,4 +1,4 @@
-"""`astart`, `asignal` and `apublish`, with SQLAlchemy's async sessions."""
+"""The async twins, with SQLAlchemy's async sessions."""
 
 import asyncio
 import threading
@@ -127,3 +127,20 @@ def test_an_async_caller_may_hold_a_blocking_session(flows, shop, engine, run_as
             session.rollback()
 
     assert flows.runs() == []
+
+
+def test_reads_and_actions_join_the_session(flows, h, shop, run_async):
+    kept = flows.start(shop.Checkout())
+
+    @run_async
+    async def _(engine):
+        async with AsyncSession(engine) as session:
+            [new] = await flows.astart_many([shop.Checkout()], session=session)
+            assert [run.id for run in await flows.aruns(session=session, since=3600)] == [new.id, kept.id]
+            assert await flows.acount(session=session) == [{"count": 2}]
+            assert (await flows.ahistory(new.id, session=session))[0].outcome == "scheduled"
+            await flows.apause(kept.id, session=session)
+            assert (await flows.aget(kept.id, session=session)).status == "paused"
+            assert (await flows.aget(kept.id)).status == "ready"
+
+    assert [(run.id, run.status) for run in flows.runs()] == [(kept.id, "ready")]

@@ -84,6 +84,8 @@ def upgrade() -> None:
         sa.Column("position", sa.BigInteger, primary_key=True, autoincrement=False),
         sa.Column("after_entry", sa.BigInteger, nullable=False),
         sa.Column("step", Name, nullable=False),
+        sa.Column("visit", sa.BigInteger, nullable=False),
+        sa.Column("task_id", Name),
         sa.Column("value", json_text(), nullable=False),
     )
     _table(
