@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from orchestrator.authoring.options import Event, Signal
-from orchestrator.client import asking
-
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
@@ -15,7 +12,8 @@ from typing import Any, Literal, TypeVar, Unpack
 from celery.canvas import Signature
 
 from orchestrator.authoring.flow import Flow
-from orchestrator.client import actions, reading, streams
+from orchestrator.authoring.options import Event, Signal
+from orchestrator.client import actions, asking, reading, streams
 from orchestrator.client.reading import Filters
 from orchestrator.durations import Duration
 from orchestrator.maintenance.repair import RepairReport
