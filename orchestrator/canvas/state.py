@@ -16,6 +16,7 @@ from orchestrator.runtime.current import ActiveStep
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.outages import retry_during_outage
 from orchestrator_stores import canvases
+from orchestrator_stores.runs import checkpoints
 from orchestrator_tasks.canvas.nodes import Chain, Node
 
 PAGE_BYTES = 4000
@@ -112,8 +113,8 @@ def put_away(step: ActiveStep, state: CanvasState) -> None:
 
     def write() -> None:
         with step.engine.database.transaction() as connection:
-            # The answer to an earlier try may have been lost.
-            if canvases.read_page(connection, page_id) is None:
+            # The run may have been erased, and the answer to an earlier try may have been lost.
+            if checkpoints.lock(connection, step.run.id) and canvases.read_page(connection, page_id) is None:
                 canvases.write_pages(connection, step.run.id, pages)
 
     if pages:
