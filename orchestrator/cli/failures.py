@@ -41,7 +41,7 @@ _EXTRAS = {
     "redis": ("redis",),
     "django": ("django",),
     "pipelines": ("ruamel", "simpleeval", "httpx"),
-    "server": ("fastapi", "starlette", "jinja2", "python_multipart", "uvicorn"),
+    "server": ("fastapi", "starlette", "jinja2", "python_multipart", "sse_starlette", "uvicorn"),
     "metrics": ("prometheus_client",),
     "tracing": ("opentelemetry",),
 }
