@@ -9,7 +9,7 @@ from datetime import timedelta
 from celery import Celery
 
 from benchmarks.apps.stamps import Stamps
-from orchestrator import Flow, Orchestrator, Signal, step
+from orchestrator import Flow, Orchestrator, Signal, on, step
 
 
 def _straight(name, steps, **options):
@@ -66,6 +66,16 @@ def build(broker, database):
         def wait(self, ctx):
             stamps.stamp()
             return ctx.wait()
+
+    @flows.register
+    class Desk(Flow):
+        @step(delay=timedelta(days=30))
+        def sleep(self, ctx):
+            pass
+
+        @on("question")
+        def answer(self, ctx):
+            ctx.reply(ctx.signal.payload)
 
     @flows.register
     class Talk(Flow):

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from orchestrator import Event, Flow, Limit, Retry, step
 from orchestrator.errors import InvalidInput, InvalidTransition
 from orchestrator.runtime import erasure
+from orchestrator.runtime.current import outside_steps
 from orchestrator_stores.db import schema
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import InboxMessage
@@ -358,3 +359,17 @@ def test_memory_does_not_grow_with_the_children(flows, each, Tree, rows):
         tracemalloc.stop()
     assert (rows("runs"), rows("inbox")) == (0, 0)
     assert peak < 20 * 2**20
+
+
+def test_a_canvas_that_is_erased_during_a_task_leaves_no_pages(app, flows, h, dump):
+    @app.task(name="first", shared=False)
+    def first():
+        with outside_steps():
+            flows.erase(flows.runs()[0].id, force=True)
+
+    @app.task(name="later", shared=False)
+    def later(*values): ...
+
+    flows.start(chain(first.s(), *(later.s(MARK * 50) for _ in range(50))))
+    h.drain()
+    assert holding(MARK, dump()) == []
