@@ -22,6 +22,8 @@ class Exits(NamedTuple):
     jumps: list[str]
     repeats: bool
     endings: list[str]
+    races: bool = False  # it spawns with `until=`
+    undoes_children: bool = False  # it spawns with `undo=`
 
 
 def exits_in_source(flow: type, spec: StepSpec) -> Exits:
@@ -31,7 +33,15 @@ def exits_in_source(flow: type, spec: StepSpec) -> Exits:
     body = _parsed(spec.body)
     goes_on = body is None or bool(kinds & {"done", "skip", "spawn"}) or _may_return_nothing(body, spec.branch)
     jumps = [name for kind, call in calls if kind == "goto" for name in _named(call)]
-    return Exits(goes_on, jumps, "repeat" in kinds, [kind for kind in _ENDINGS if kind in kinds])
+    endings = [kind for kind in _ENDINGS if kind in kinds]
+    options = {name for kind, call in calls if kind == "spawn" for name in _options_set(call)}
+    return Exits(goes_on, jumps, "repeat" in kinds, endings, "until" in options, "undo" in options)
+
+
+def _options_set(call: ast.Call) -> Iterator[str | None]:
+    for keyword in call.keywords:
+        if not isinstance(keyword.value, ast.Constant) or keyword.value.value:
+            yield keyword.arg
 
 
 @lru_cache(maxsize=4096)

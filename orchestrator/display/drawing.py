@@ -30,6 +30,7 @@ class Box(NamedTuple):
     text: str
     tone: str
     tooltip: str
+    handler: bool = False
 
 
 class Line(NamedTuple):
@@ -83,16 +84,28 @@ def _places(graph: Graph) -> dict[str, tuple[int, int]]:
     """Each node's column and row. A branch stands beside the first step that leads to it, or below."""
     main = [name for name, node in graph.nodes.items() if not node.branch]
     places = {name: (0, row) for row, name in enumerate(main)}
-    for name in (name for name in graph.nodes if name not in main):
-        row = min(
-            (places[source][1] for source, target in graph.edges if target == name and source in places), default=1
-        )
+    for name in _beside(graph):
+        rows = [places[source][1] for source, target in graph.edges if target == name and source in places]
+        if graph.nodes[name].handler:  # nothing leads to it, so it stands beside a step that it leads to
+            rows = [places[to][1] for source, to in graph.edges if source == name and to in main and to != END]
+        row = min(rows, default=1)
         while (1, row) in places.values() or row == 0:
             row += 1
         places[name] = (1, row)
     if END in places:
         places[END] = (0, max(row for name, (_, row) in places.items() if name != END) + 1)
     return places
+
+
+def _beside(graph: Graph) -> list[str]:
+    """The second column's nodes. A branch that only handlers lead to comes right after the first of those."""
+    handlers = [name for name, node in graph.nodes.items() if node.handler]
+    from_steps = {target for source, target in graph.edges if source not in (*handlers, target)}
+    branches = [name for name, node in graph.nodes.items() if node.branch and not node.handler]
+    order = [name for name in branches if name in from_steps or not handlers]
+    for handler in handlers:
+        order += [handler, *(name for name in branches if (handler, name) in graph.edges)]
+    return list(dict.fromkeys([*order, *branches]))
 
 
 def _straight(places: Mapping[str, tuple[int, int]], edge: _Edge) -> bool:
@@ -127,7 +140,8 @@ def _box(graph: Graph, name: str, x: int, row: int, mark: Mark) -> Box:
         title = mark.text or node.title
         return Box("", x + _WIDTH // 2 - 38, max(y, _MARGIN), 76, _PILL, title, "", mark.tone, title)
     tooltip = "\n".join(dict.fromkeys((node.title, mark.text, *node.notes)))
-    return Box(name, x, y, _WIDTH, _HEIGHT, _fit(node.title, 18), _fit(mark.text, 25), mark.tone, tooltip)
+    title, text = _fit(node.title, 18), _fit(mark.text, 25)
+    return Box(name, x, y, _WIDTH, _HEIGHT, title, text, mark.tone, tooltip, node.handler)
 
 
 def _fit(text: str, room: int) -> str:

@@ -8,6 +8,8 @@ from pydantic_core import to_jsonable_python
 
 from orchestrator.authoring.definition import Definition, StepSpec, Timing
 from orchestrator.client import browsing
+from orchestrator.display.exits import exits_of
+from orchestrator.display.graph import handlers_of
 from orchestrator.maintenance.describing import described_schedules
 from orchestrator.maintenance.scheduling import all_schedules
 from orchestrator.runtime import stalls
@@ -40,16 +42,30 @@ def dump(engine: Engine, limit: int) -> dict[str, Any]:
 
 
 def describe(definition: Definition) -> dict[str, Any]:
-    steps = [_step(spec) for spec in definition.steps.values()]
+    steps = [_step(definition, spec) for spec in definition.steps.values()]
     return {
         "name": definition.name,
         "version": definition.version,
         "express": definition.express is not False,
         "steps": steps,
+        "handlers": [_handler(definition, spec) for spec in handlers_of(definition)],
     }
 
 
-def _step(spec: StepSpec) -> dict[str, Any]:
+def _handler(definition: Definition, spec: StepSpec) -> dict[str, Any]:
+    exits, events = exits_of(definition, spec), [event.name for event in spec.events]
+    return {
+        "name": spec.name,
+        "signals": [wait.name for wait in spec.waits if wait.name not in events],
+        "events": events,
+        "goto": list(dict.fromkeys(target.name for name in exits.jumps if (target := definition.find(name)))),
+        "endings": exits.endings,
+        "timeout": spec.timeout,
+        "max_retries": spec.retry.max_retries,
+    }
+
+
+def _step(definition: Definition, spec: StepSpec) -> dict[str, Any]:
     return {
         "name": spec.name,
         "next": spec.next,
@@ -61,6 +77,7 @@ def _step(spec: StepSpec) -> dict[str, Any]:
         "wait_for": [wait.name for wait in spec.waits],
         "deadline": _timing(spec.deadline),
         "on_deadline": spec.on_deadline,
+        "race": exits_of(definition, spec).races,
         "hooks": [*spec.hooks, *(["after"] if spec.reminders else [])],
     }
 

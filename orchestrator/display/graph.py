@@ -7,20 +7,24 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from orchestrator.authoring.definition import PIPELINE, Definition, StepSpec
+from orchestrator.authoring.exits import Exits
+from orchestrator.authoring.options import Event
 from orchestrator.display.exits import exits_of
 from orchestrator.display.text import span
 
 # No step's name is empty or holds NUL, so these clash with none.
 START, END = "\0start", "\0end"
+RACE = "races its children"
 
 
 class Node(NamedTuple):
-    """`notes` say what is special about the step. A `branch` is reached only by a jump."""
+    """`notes` say what is special about the step. A `branch` is reached only by a jump, a `handler` by nothing."""
 
     title: str
     notes: tuple[str, ...] = ()
     waits: bool = False
     branch: bool = False
+    handler: bool = False
 
 
 @dataclass
@@ -41,9 +45,17 @@ def graph_of(definition: Definition | None, seen: Iterable[tuple[str, str]] = ()
     if definition:
         graph.edges[START, definition.first] = "next"
         for name, spec in definition.steps.items():
-            graph.nodes[name] = Node(title_of(definition, name), tuple(_notes(spec)), bool(spec.waits), spec.branch)
+            notes = tuple(_notes(spec, exits_of(definition, spec)))
+            graph.nodes[name] = Node(title_of(definition, name), notes, bool(spec.waits), spec.branch)
             for target, why in _ways_out(definition, spec):
                 graph.edges.setdefault((name, target), why)
+        for spec in handlers_of(definition):
+            heard = " or ".join(f"{'event ' * isinstance(wait, Event)}{wait.name}" for wait in spec.waits)
+            graph.nodes[node_of(spec)] = Node(
+                title_of(definition, spec.name), (f"on {heard}", "at any step"), branch=True, handler=True
+            )
+            for target, why in _jumps(definition, exits_of(definition, spec), definition.finalizer or END):
+                graph.edges.setdefault((node_of(spec), target), why)
         for name, place in _places(definition).items():
             if not (place.task or place.closes or any(name in move for move in seen)):
                 _bypass(graph, name)
@@ -54,6 +66,24 @@ def graph_of(definition: Definition | None, seen: Iterable[tuple[str, str]] = ()
     if any(target == END for _, target in graph.edges):
         graph.nodes[END] = Node("end")
     return graph
+
+
+def handlers_of(definition: Definition) -> list[StepSpec]:
+    """Each once, however many names it hears."""
+    return list({spec.name: spec for spec in definition.handlers.values()}.values())
+
+
+def node_of(handler: StepSpec) -> str:
+    return f"@{handler.name}"
+
+
+def handled_in(definition: Definition | None, detail: str) -> tuple[str, str | None]:
+    """The message's name, and the reason or the step that follows it, in the `detail` of a handler or a rejection."""
+    # A name may itself hold a colon.
+    known = [*definition.handlers, *definition.awaited] if definition else []
+    fitting = [name for name in known if f"{detail}: ".startswith(f"{name}: ")]
+    name = max(fitting, key=len, default=detail.partition(": ")[0])
+    return name, detail[len(name) + 2 :] or None
 
 
 def _places(definition: Definition | None) -> dict[str, Any]:
@@ -84,11 +114,15 @@ def _ways_out(definition: Definition, spec: StepSpec) -> Iterable[tuple[str, str
         yield spec.next or end, "next"
     if spec.on_deadline:
         yield spec.on_deadline, "deadline"
+    if exits.repeats:
+        yield spec.name, "repeat"
+    yield from _jumps(definition, exits, end)
+
+
+def _jumps(definition: Definition, exits: Exits, end: str) -> Iterable[tuple[str, str]]:
     for name in exits.jumps:
         if target := definition.find(name):
             yield target.name, "case" if _places(definition) else "goto"
-    if exits.repeats:
-        yield spec.name, "repeat"
     if exits.endings:
         yield end, ", ".join(exits.endings)
 
@@ -99,7 +133,9 @@ def _closing(definition: Definition, spec: StepSpec) -> bool:
     return definition.finalizer is not None and names.index(spec.name) >= names.index(definition.finalizer)
 
 
-def _notes(spec: StepSpec) -> Iterable[str]:
+def _notes(spec: StepSpec, exits: Exits) -> Iterable[str]:
+    if exits.races:
+        yield RACE
     if spec.waits:
         yield "waits for " + " or ".join(wait.name for wait in spec.waits)
     if spec.delay:
@@ -112,6 +148,8 @@ def _notes(spec: StepSpec) -> Iterable[str]:
         yield "at most once"
     if "compensate" in spec.hooks:
         yield f"undone by {spec.hooks['compensate'].name}"
+    if exits.undoes_children:
+        yield "its children can be undone"
 
 
 def mermaid(graph: Graph) -> str:
@@ -121,6 +159,8 @@ def mermaid(graph: Graph) -> str:
     for name, node in graph.nodes.items():
         text = "<br/>".join(map(_escaped, (node.title, *node.notes)))
         opening, closing = ("{{", "}}") if node.waits else ("[", "]")
+        if node.handler:
+            opening, closing = ">", "]"
         if name in (START, END):
             opening, closing = "([", "])"
         lines.append(f'    {ids[name]}{opening}"{text}"{closing}')

@@ -14,6 +14,8 @@ from orchestrator_stores.records import Entry, RunRow, Transition
 
 
 def place_of(entry: HistoryEntry | Entry) -> str:
+    if entry.hook == "handler":  # it belongs to the flow, and only happens to run at this step
+        return f"handler at {entry.step}"
     told_by_outcome = entry.hook in (None, "open", "deadline") or (entry.hook, entry.outcome) == ("skip_if", "skipped")
     return entry.step if told_by_outcome else f"{entry.step}.{entry.hook}"
 

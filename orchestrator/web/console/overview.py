@@ -63,7 +63,7 @@ def outline(definition: Definition, steps: dict[str, Counter[str]]) -> Drawing:
     """A flow's graph, with the live runs at each step."""
     graph = graph_of(definition)
     marks = dict.fromkeys((START, END), Mark("outline", ""))
-    for name in graph.nodes.keys() & definition.steps:
+    for name in graph.nodes.keys() - {START, END}:
         if here := steps.get(name):
             text = ", ".join(f"{size:,} {status}" for status, size in here.most_common())
             marks[name] = Mark(Status.PAUSED if here[Status.PAUSED] else here.most_common(1)[0][0], text)

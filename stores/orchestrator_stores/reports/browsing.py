@@ -15,9 +15,9 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
 from orchestrator_stores.columns import MYSQL
-from orchestrator_stores.db.schema import history, runs
+from orchestrator_stores.db.schema import history, runs, streams
 from orchestrator_stores.enums import ENDED, LIVE, Status
-from orchestrator_stores.records import Entry, RunRow
+from orchestrator_stores.records import NAME_LENGTH, NO_VISIT, Entry, RunRow
 from orchestrator_stores.runs.queries import ENTRY, Cutoffs, RunFilter, trouble
 from orchestrator_stores.runs.rows import WITH_STATE, WITHOUT_STATE, read_run
 
@@ -224,12 +224,16 @@ def entries(
 
 
 class AttemptGroup(NamedTuple):
-    """Attempts that ended alike. `source` is the step before, for those that began a visit."""
+    """Attempts that ended alike. `source` is the step before, for those that began a visit.
+
+    `handled` is the beginning of a handler's `detail`, which names its message.
+    """
 
     step: str
     hook: str | None
     outcome: str
     source: str | None
+    handled: str | None
     size: int
     first_id: int
     last_id: int
@@ -239,12 +243,15 @@ class AttemptGroup(NamedTuple):
 def attempt_groups(connection: sa.Connection, run_id: str) -> list[AttemptGroup]:
     """The path that a run took, summed up from its latest `HISTORY_WINDOW` entries."""
     columns = [history.c[name] for name in ("id", "kind", "step", "visit", "hook", "outcome")]
-    window = _walk(connection, history, {"run_id": run_id}, columns, HISTORY_WINDOW).subquery()
+    # A rejection's reason may differ each time, and would make a group of each.
+    is_handled = sa.and_(history.c.hook == "handler", history.c.outcome != "rejected")
+    handled = sa.case((is_handled, sa.func.substr(history.c.detail, 1, 2 * NAME_LENGTH + 2))).label("handled")
+    window = _walk(connection, history, {"run_id": run_id}, [*columns, handled], HISTORY_WINDOW).subquery()
     step_before, visit_before = (sa.func.lag(window.c[name]).over(order_by=window.c.id) for name in ("step", "visit"))
     source = sa.case((visit_before != window.c.visit, step_before)).label("source")
     moves = sa.or_(window.c.kind == "attempt", window.c.outcome == "skipped")
     path = sa.select(*window.c, source).where(moves).subquery()
-    alike = [path.c.step, path.c.hook, path.c.outcome, path.c.source]
+    alike = [path.c.step, path.c.hook, path.c.outcome, path.c.source, path.c.handled]
     totals = [sa.func.count(), sa.func.min(path.c.id), sa.func.max(path.c.id), sa.func.max(path.c.visit)]
     query = sa.select(*alike, *totals).group_by(*alike)
     return sorted((AttemptGroup(*row) for row in connection.execute(query)), key=lambda group: group.first_id)
@@ -257,13 +264,33 @@ def children(
     query = sa.select(*WITHOUT_STATE).where(runs.c.parent_id == parent_id, runs.c.parent_visit == visit)
     if status:
         # As an expression, so that no planner starts from the index of every run with this status.
-        query = query.where(sa.func.lower(runs.c.status) == status).offset(start)
-    else:
-        query = query.where(runs.c.child_no >= start)
-    return [read_run(row) for row in connection.execute(query.order_by(runs.c.child_no).limit(limit))]
+        query = query.where(sa.func.lower(runs.c.status) == status)
+    # An undo run has the number of the child that it undoes, so theirs have gaps and repeats.
+    query = query.offset(start) if status or visit == NO_VISIT else query.where(runs.c.child_no >= start)
+    order = [runs.c.child_no, runs.c.id] if visit == NO_VISIT else [runs.c.child_no]
+    return [read_run(row) for row in connection.execute(query.order_by(*order).limit(limit))]
 
 
 def child_counts(connection: sa.Connection, parent_id: str, visit: int) -> dict[str, int]:
     query = sa.select(runs.c.status, sa.func.count()).where(runs.c.parent_id == parent_id)
     rows = connection.execute(query.where(runs.c.parent_visit == visit).group_by(runs.c.status))
     return {row[0]: row[1] for row in rows}
+
+
+class ItemPlace(NamedTuple):
+    """Where an emitted item stands: its visit, the attempt before its own, and its number in the stream."""
+
+    visit: int
+    after_entry: int
+    position: int
+
+
+def first_of_last_items(connection: sa.Connection, run_id: str, most: int) -> ItemPlace | None:
+    """The oldest of a stream's newest `most` items. None if the run has emitted nothing."""
+    mine = streams.c.run_id == run_id
+    newest = connection.execute(sa.select(sa.func.max(streams.c.position)).where(mine)).scalar()
+    if newest is None:
+        return None
+    query = sa.select(streams.c.visit, streams.c.after_entry, streams.c.position).where(mine)
+    row = connection.execute(query.where(streams.c.position == max(newest - most + 1, 1))).first()
+    return ItemPlace(*row) if row else None
