@@ -16,3 +16,6 @@ class Member(models.Model):
     subscribed = models.BooleanField(default=True)
     credits = models.IntegerField(default=0)
     token = models.UUIDField(default=uuid.uuid4, unique=True)
+
+    def __str__(self):
+        return self.email

@@ -10,15 +10,19 @@ from django.utils.module_loading import autodiscover_modules
 
 from orchestrator.contrib.django.databases import BorrowedDatabase, is_test_database
 from orchestrator.contrib.django.integration import aliases
+from orchestrator.contrib.django.project import current_flows
 
 
 class OrchestratorConfig(AppConfig):  # type: ignore[misc]
     name = "orchestrator.contrib.django"
     label = "orchestrator"
+    flows: Any = None
 
     def ready(self) -> None:
         post_migrate.connect(_migrate, sender=self)
         autodiscover_modules("flows")
+        # A Celery application is current only in the thread that made it, and requests are served by others.
+        self.flows = current_flows()
 
 
 def _migrate(using: str, **_: Any) -> None:

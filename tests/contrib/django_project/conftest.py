@@ -9,6 +9,8 @@ from orchestrator.contrib.django import databases
 from orchestrator.testing import Harness
 from orchestrator_stores.db.database import Database
 
+collect_ignore = ["with_admin"]  # a project of its own, since this one must work without the admin
+
 
 @pytest.fixture(params=["plain", "transactional", "deployed"])
 def mode(request):

@@ -7,11 +7,11 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
-from celery import current_app
 from django.core.management.base import BaseCommand, CommandError
 
 from orchestrator import cli
-from orchestrator.facade import Orchestrator
+from orchestrator.contrib.django.project import project_flows
+from orchestrator.errors import ConfigurationError
 
 
 class Command(BaseCommand):  # type: ignore[misc]
@@ -45,10 +45,8 @@ class Command(BaseCommand):  # type: ignore[misc]
 
 
 def _run(arguments: list[str]) -> None:
-    flows = getattr(current_app, "flows", None)
-    if not isinstance(flows, Orchestrator):
-        raise SystemExit(
-            "Error: The project's Celery application has no Orchestrator. Add `flows = Orchestrator(app, "
-            'django="default")` to its celery.py, and import that module in its __init__.py.'
-        )
+    try:
+        flows = project_flows()
+    except ConfigurationError as error:
+        raise SystemExit(f"Error: {error}") from None
     cli.flows.main(arguments, prog_name="manage.py flows", obj=flows)
