@@ -1,4 +1,4 @@
-"""`pause`, `resume`, `skip`, `cancel` and `restart`: on runs named by id, or on all that match a filter."""
+"""`pause`, `resume`, `skip`, `cancel`, `restart` and `wake`: on runs named by id, or on all that match a filter."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from orchestrator.errors import RunNotFound
 from orchestrator.facade import Orchestrator
 from orchestrator.snapshots import Run
 
-_FINAL = ("skip", "cancel", "restart")
+_FINAL = ("skip", "cancel", "restart", "wake")
 _PREVIEW = 20
 
 
@@ -84,12 +84,17 @@ def login_name() -> str | None:
         return None
 
 
+by_option = click.option(
+    "--by", default=login_name, metavar="NAME", help="Who the history names. By default your login."
+)
+
+
 def _command(action: str, summary: str, usual: str, *own: Callable[[Any], Any]) -> click.Command:
     @click.argument("ids", nargs=-1, metavar="[ID]...")
     @filter_options
     @click.option("--dry-run", is_flag=True, help="Show the runs, and change nothing.")
     @click.option("--rate", type=per_second, metavar="N[/s|/m|/h]", help="At most this many runs in that time.")
-    @click.option("--by", default=login_name, metavar="NAME", help="Who the history names. By default your login.")
+    @by_option
     @click.option("-y", "--yes", is_flag=True, hidden=action not in _FINAL, help="Do not ask first, in a terminal.")
     @json_option
     def command(
@@ -153,3 +158,4 @@ restart = _command(
     "failed runs; never children, nor runs that were restarted before",
     _to_step,
 )
+wake = _command("wake", "Make due now what a delay, a retry's wait or `ctx.stay` holds back.", "ready runs")

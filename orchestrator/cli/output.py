@@ -51,9 +51,9 @@ def remark(text: object) -> None:
     click.echo(line(text), err=True)
 
 
-def to_json(value: Any) -> str:
+def to_json(value: Any, indent: int | None = 2) -> str:
     """Models, times and ids are written as the HTTP API writes them."""
-    return inert(json.dumps(_passwordless(to_jsonable_python(value)), indent=2, ensure_ascii=False))
+    return inert(json.dumps(_passwordless(to_jsonable_python(value)), indent=indent, ensure_ascii=False))
 
 
 def _passwordless(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The commands that put something in: `start`, `signal` and `publish`."""
+"""The commands that put something in: `start`, `signal`, `ask` and `publish`."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ from typing import Any
 
 import click
 
-from orchestrator.authoring.descriptions import DescribedCodec
 from orchestrator.cli import views
 from orchestrator.cli.application import importing, pass_flows
 from orchestrator.cli.failures import Exit, Failure
 from orchestrator.cli.operating import login_name
 from orchestrator.cli.output import json_option, print_json, remark
-from orchestrator.cli.parameters import duration_or_time, hero_pair, timeout_option
+from orchestrator.cli.parameters import duration, duration_or_time, hero_pair, seconds_or_duration, timeout_option
 from orchestrator.cli.values import Values
-from orchestrator.client import browsing, reading
+from orchestrator.client import asking, browsing, reading
 from orchestrator.client.starting import POLICIES
-from orchestrator.errors import DuplicateRun, UnknownFlow, nearest
+from orchestrator.errors import DuplicateRun, Rejected, UnknownFlow, nearest
 from orchestrator.facade import Orchestrator
 from orchestrator.runtime import stalls
 from orchestrator.snapshots import Run
@@ -41,6 +40,13 @@ _dedupe_option = click.option("--dedupe", metavar="TOKEN", help="Send nothing if
 @click.option("--dedupe", metavar="TOKEN", help="Start nothing if this token has started a run before: print that run.")
 @click.option("--context", multiple=True, metavar="NAME=VALUE", help="An entry of ctx.context. Repeat it for more.")
 @click.option("--delay", type=duration_or_time, metavar="WHEN", help="Begin after a duration (15m), or at a time.")
+@click.option(
+    "--debounce",
+    type=duration,
+    metavar="DURATION",
+    help="Starts with this key or hero make one run, which begins once they have stopped for this long.",
+)
+@click.option("--max-wait", type=duration, metavar="DURATION", help="With --debounce, begin at the latest after this.")
 @click.option("--queue", help="The Celery queue for steps that name none.")
 @click.option("--priority", type=click.IntRange(0, 255), help="The Celery priority of its messages.")
 @click.option("--fair-key", help="Runs that wait on one queue take turns by this key, such as a tenant.")
@@ -68,6 +74,8 @@ def start(
     """
     if timeout is not None and not wait:
         raise Failure("--timeout goes with --wait. A step's own timeout is set in its @step.")
+    if options["max_wait"] is not None and options["debounce"] is None:
+        raise Failure("--max-wait goes with --debounce. To limit --wait, use --timeout.")
     options |= {"hero": hero and _hero(*hero), "context": Values(context).as_inputs() or None, "delay": delay}
     try:
         run = _start(flows, name, Values(values), options)
@@ -89,16 +97,12 @@ def start(
 
 def _start(flows: Orchestrator, name: str, values: Values, options: dict[str, Any]) -> Run:
     if definition := flows.engine.registry.get(name):
-        codec = definition.codec
-        state = (
-            values.as_described_state(codec.model)
-            if isinstance(codec, DescribedCodec)
-            else values.as_state(definition.source)
-        )
-        return flows.start(name, state=state, **options)
+        return flows.start(name, state=values.as_fields(definition), **options)
     known = [definition.name for definition in flows.engine.registry.known()]
     saved, pipeline = browsing.pipeline_ids(flows.engine), name.removeprefix("pipeline:")
     if pipeline in saved:
+        if (options.pop("debounce"), options.pop("max_wait")) != (None, None):
+            raise Failure("A pipeline cannot be debounced. Leave out --debounce and --max-wait.")
         return flows.pipelines.start(pipeline, values.as_pipeline_inputs(), **options)
     hint = nearest(name, [*known, *saved]) or " Name the application that registers it with -A."
     raise UnknownFlow(f"There is no flow or pipeline named {name!r}.{hint}")
@@ -135,14 +139,51 @@ def signal(
       orchestrator -A shop signal ID approval ok=true note='Looks fine'
       orchestrator -A shop signal ID approval @verdict.json --dedupe ticket-7
     """
-    given, definition = (
-        Values(values),
-        flows.engine.registry.find_or_described(reading.load(flows.engine, run_id, state=False)),
-    )
-    awaited = definition.signals.get(name) if definition else None
-    payload = given.as_payload(awaited.adapter if awaited else None)
+    payload = _payload(flows, run_id, name, Values(values))
     sent = flows.signal(run_id, name, payload, dedupe=dedupe, visit=visit, by=login_name())
     _report(sent, f"Sent {name!r} to run {run_id}.", as_json)
+
+
+@click.command()
+@click.argument("run_id", metavar="ID")
+@click.argument("name")
+@values_argument
+@click.option("--dedupe", metavar="TOKEN", help="If this token has been sent before, send nothing: print its reply.")
+@click.option(
+    "--timeout",
+    type=seconds_or_duration,
+    default=f"{asking.TIMEOUT:g}s",
+    show_default=True,
+    metavar="DURATION",
+    help="Stop waiting after this long. The signal is kept.",
+)
+@click.option("--json", is_flag=True, expose_value=False, help="The reply is JSON with or without this.")
+@pass_flows
+def ask(
+    flows: Orchestrator, run_id: str, name: str, values: tuple[str, ...], dedupe: str | None, timeout: timedelta
+) -> None:
+    """Send a signal to one run, wait for its handler or step, and print the reply as JSON.
+
+    Exits with 1 if the signal is rejected or the run never takes it, and with 7 if there is no reply in time.
+
+    \b
+    Example:
+      orchestrator -A shop ask ID move country=ES --dedupe ticket-7
+    """
+    payload = _payload(flows, run_id, name, Values(values))
+    try:
+        reply = flows.ask(run_id, name, payload, timeout=timeout, dedupe=dedupe, by=login_name())
+    except Rejected as error:
+        raise Failure(f"Rejected: {asking.masked(flows.engine, run_id, str(error))}", Exit.REFUSED) from None
+    except TimeoutError as error:
+        raise Failure(error, Exit.NOT_ENDED) from None
+    print_json(asking.masked(flows.engine, run_id, reply))
+
+
+def _payload(flows: Orchestrator, run_id: str, name: str, given: Values) -> Any:
+    definition = flows.engine.registry.find_or_described(reading.load(flows.engine, run_id, state=False))
+    awaited = definition.signals.get(name) if definition else None
+    return given.as_payload(awaited.adapter if awaited else None)
 
 
 @click.command()

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import click
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from orchestrator.authoring.schemas import Described
+from orchestrator.authoring.definition import Definition
+from orchestrator.authoring.descriptions import DescribedCodec
 from orchestrator.cli.failures import Failure
 from orchestrator.client import exact_json
 
@@ -56,9 +57,15 @@ class Values:
         state: dict[str, Any] = self._typed(self._named(), cls and partial(cls.model_validate, by_name=True))
         return state
 
-    def as_described_state(self, model: Described) -> dict[str, Any]:
-        state: dict[str, Any] = self._typed(self._named(), model.validate)
-        return state
+    def as_fields(self, definition: Definition, saved: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Fields of a flow, with its code or without. `saved` has the others, for the model to see a whole state."""
+        validate: Callable[[Any], Any]
+        if isinstance(definition.codec, DescribedCodec):
+            validate = definition.codec.model.validate
+        else:
+            validate = partial(definition.source.model_validate, by_name=True)
+        fields: dict[str, Any] = self._typed(self._named(), lambda given: validate({**(saved or {}), **given}))
+        return fields
 
     def as_payload(self, adapter: TypeAdapter[Any] | None) -> Any:
         document = self._named() if self._texts else self._document

@@ -101,9 +101,13 @@ def wait_for_result(flows: Orchestrator, run_id: str, timeout: timedelta | None)
 
 
 def print_result(run: Run) -> None:
-    """The result as JSON, or else a failure whose exit code says where the run stands."""
+    fail_unless_finished(run)
+    print_json(run.masked().result)
+
+
+def fail_unless_finished(run: Run) -> None:
+    """The exit code says where the run stands."""
     run = run.masked()
     if run.status is not Status.FINISHED:
         words, code = _ENDINGS.get(run.status, (f"is still {run.status}", Exit.NOT_ENDED))
         raise Failure(f"Run {run.id} {words} at {run.step}. {run.reason or ''}", code)
-    print_json(run.result)

@@ -1,107 +1,52 @@
 """`/api/v1/runs`: the Python API, for runs of any flow."""
 
+from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from fastapi import APIRouter, Header, Query, Request, Response
 
 from orchestrator.authoring.definition import PIPELINE
-from orchestrator.errors import InvalidInput
-from orchestrator.facade import OnDuplicate, Orchestrator
-from orchestrator.maintenance.repair import LISTED_RUNS, RepairReport
+from orchestrator.client import asking, waiting
+from orchestrator.display.text import counted
+from orchestrator.errors import InvalidInput, Rejected
+from orchestrator.facade import Orchestrator
+from orchestrator.maintenance.repair import RepairReport
+from orchestrator.runtime.engine import log
 from orchestrator.snapshots import HistoryEntry, Run
 from orchestrator.web.access import Access
-from orchestrator_stores.enums import Status
+from orchestrator.web.bodies import (
+    Answer,
+    Asking,
+    AtStep,
+    Cancelling,
+    Erased,
+    Erasing,
+    Patching,
+    Pausing,
+    Publishing,
+    Repairing,
+    Runs,
+    Search,
+    Sent,
+    Signalling,
+    Skipping,
+    Start,
+    Waking,
+    Woken,
+)
+from orchestrator.web.problems import Problem, problem
+from orchestrator.web.streaming import event_stream
 
 Count = Annotated[int, Query(ge=1, le=1000)]
-Visit = Annotated[int, Field(ge=1, lt=2**31)]
 
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
-
-
-class Start(Body):
-    flow: str
-    """A Python flow's name, or `pipeline:<id>`."""
-    state: dict[str, Any] = {}
-    """The flow's fields, or the pipeline's inputs."""
-    key: str | int | None = None
-    hero: tuple[str, str | int] | None = None
-    on_duplicate: OnDuplicate = "reject"
-    dedupe: str | int | None = None
-    """A second start of this flow with the same value returns the first run, even after that has ended."""
-    context: dict[str, Any] | None = None
-    delay: Annotated[float, Field(ge=0, strict=True)] | None = None
-    """In seconds."""
-    queue: str | None = None
-    priority: Annotated[int, Field(ge=0, le=255)] | None = None
-    fair_key: str | int | None = None
-    """Runs that wait on one queue take turns by this key, such as a tenant."""
-
-
-class Signalling(Body):
-    name: str
-    payload: Any = None
-    dedupe: str | int | None = None
-    visit: Visit | None = None
-
-
-class Publishing(Body):
-    name: str
-    payload: Any = None
-    key: str | int | None = None
-    dedupe: str | int | None = None
-
-
-class Pausing(Body):
-    reason: str | None = None
-
-
-class Cancelling(Pausing):
-    force: bool = False
-
-
-class AtStep(Body):
-    step: str | None = None
-
-
-class Skipping(Body):
-    visit: Visit | None = None
-
-
-class Repairing(Body):
-    """`limit` shortens the lists of single runs, and null lists them all. `causes` always counts every run."""
-
-    dry_run: bool = False
-    limit: Annotated[int, Field(ge=0, lt=2**31)] | None = LISTED_RUNS
-
-
-class Sent(BaseModel):
-    """`accepted` is false for a `dedupe` that has been sent before."""
-
-    accepted: bool
-
-
-class Runs(BaseModel):
-    """`next` is the `after` of the next page, if there may be one."""
-
-    runs: list[Run]
-    next: str | None
-
-
-class Search(Body):
-    flow: str | None = None
-    status: list[Status] = []
-    step: str | None = None
-    error: str | None = None
-    key: str | None = None
-    parent: str | None = None
-    hero_type: str | None = None
-    hero_id: str | None = None
-    since: AwareDatetime | None = None
-    limit: int = Field(100, ge=1, le=1000)
-    after: str | None = None
+_ASK_REPLIES: dict[int | str, dict[str, Any]] = {
+    202: {"model": Problem, "description": "No reply yet. The signal is kept, and will be handled."},
+    422: {"model": Problem, "description": "The flow rejected the signal."},
+}
+_STREAM_REPLIES: dict[int | str, dict[str, Any]] = {
+    200: {"content": {"text/event-stream": {}}, "description": "An event for each update, until the run ends."},
+    204: {"description": "The cursor is that of the run's ending."},
+}
 
 
 def routes(flows: Orchestrator, access: Access) -> APIRouter:
@@ -112,6 +57,8 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
         """Start a run, without waiting for it."""
         options = {name: value for name, value in body if name not in ("flow", "state")}
         if body.flow.startswith(PIPELINE):
+            if (options.pop("debounce"), options.pop("max_wait")) != (None, None):
+                raise InvalidInput("A pipeline cannot be debounced. Leave out debounce and max_wait.")
             return flows.pipelines.start(body.flow.removeprefix(PIPELINE), body.state, **options).masked()
         return flows.start(body.flow, state=body.state, **options).masked()
 
@@ -130,6 +77,21 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
         """Send every due run again and recover lost attempts, now."""
         return flows.repair(**dict(body or Repairing()))
 
+    @router.post("/runs/wake")
+    async def wake_runs(request: Request, body: Waking) -> Woken:
+        """Wake every matching run, oldest first."""
+        report = await flows.abulk("wake", **dict(body), by=access.actor(request))
+        return Woken(dry_run=body.dry_run, matched=report.matched, done=report.done, refused=report.refused)
+
+    @router.post("/runs/erase")
+    async def erase_runs(request: Request, body: Erasing) -> Erased:
+        """Delete runs and all that holds their data."""
+        number = await flows.aerase(**dict(body))
+        if number and not body.dry_run:
+            # No history is left to name the caller. The hero or key may be personal data, so it is not logged.
+            log.info("%r erased %s.", access.actor(request), counted(number, "run"))
+        return Erased(dry_run=body.dry_run, runs=number)
+
     @router.get("/runs/{id}")
     def show_run(id: str) -> Run:
         """The run as it is now."""
@@ -141,6 +103,29 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
     ) -> list[HistoryEntry]:
         """Attempts, signals and operator actions, oldest first. `after` is an entry's id."""
         return flows.get(id).masked_history(flows.history(id, limit=limit, after=after))
+
+    @router.get("/runs/{id}/stream", response_class=Response, responses=_STREAM_REPLIES)
+    async def watch_run(
+        id: str, after: str | None = None, last_event_id: Annotated[str | None, Header()] = None
+    ) -> Response:
+        """What the run emits and does, as server-sent events. `after` and `Last-Event-ID` take an event's id."""
+        # An EventSource connects again to the same address, so its header is the later of the two.
+        return await event_stream(flows, id, last_event_id or after)
+
+    @router.post("/runs/{id}/ask", response_model=Answer, responses=_ASK_REPLIES)
+    async def ask_run(id: str, request: Request, body: Asking) -> Answer | Response:
+        """Send a signal to one run, and wait for its reply."""
+
+        async def masked(value: Any) -> Any:
+            return await waiting.aread(flows.engine, partial(asking.masked, flows.engine, id, value))
+
+        try:
+            return Answer(reply=await masked(await flows.aask(id, **dict(body), by=access.actor(request))))
+        except Rejected as error:
+            return problem(422, "Rejected", await masked(str(error)))
+        except TimeoutError as error:
+            # Not 504 or 408, after which proxies and clients would send the signal a second time.
+            return problem(202, "TimeoutError", str(error))
 
     @router.post("/runs/{id}/signal")
     def signal_run(id: str, request: Request, body: Signalling) -> Sent:
@@ -176,5 +161,15 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
     def restart_run(id: str, request: Request, body: AtStep | None = None) -> Run:
         """A new run from an ended run's last state."""
         return flows.restart(id, **dict(body or ()), by=access.actor(request)).masked()
+
+    @router.post("/runs/{id}/wake")
+    def wake_run(id: str, request: Request) -> Run:
+        """Make due now what a delay, a retry's wait or `ctx.stay` holds back."""
+        return flows.wake(id, by=access.actor(request)).masked()
+
+    @router.post("/runs/{id}/patch")
+    def patch_run(id: str, request: Request, body: Patching) -> Run:
+        """Change fields of a run that is not running."""
+        return flows.patch(id, body.changes, by=access.actor(request)).masked()
 
     return router
