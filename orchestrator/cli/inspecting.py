@@ -13,6 +13,7 @@ from orchestrator.cli.application import pass_flows
 from orchestrator.cli.failures import Failure
 from orchestrator.cli.output import json_option, print_json, print_section, print_table, remark, status
 from orchestrator.cli.parameters import filter_options, filters_in, timeout_option
+from orchestrator.client import reading
 from orchestrator.client.reading import Filters
 from orchestrator.display.graph import graph_of, mermaid
 from orchestrator.display.narration import place_of
@@ -97,7 +98,8 @@ def show(flows: Orchestrator, run_id: str, as_json: bool) -> None:
     if as_json:
         print_json({**dict(run.masked()), "history": entries})
         return
-    views.print_run(run, flows.engine.database.now())
+    definition = flows.engine.registry.find_or_described(reading.load(flows.engine, run.id, state=False))
+    views.print_run(run, flows.engine.database.now(), definition.handlers if definition else ())
     if entries:
         cut = f" (the last {_LATEST} of {len(entries):,}; `history` has them all)" if len(entries) > _LATEST else ""
         print_section(f"History{cut}")

@@ -61,14 +61,17 @@ class Values:
         """Fields of a flow, with its code or without. `saved` has the others, for the model to see a whole state."""
         validate: Callable[[Any], Any]
         if isinstance(definition.codec, DescribedCodec):
-            validate = definition.codec.model.validate
+            validate = _without_types(definition.codec.model.validate)
         else:
             validate = partial(definition.source.model_validate, by_name=True)
         fields: dict[str, Any] = self._typed(self._named(), lambda given: validate({**(saved or {}), **given}))
         return fields
 
-    def as_payload(self, adapter: TypeAdapter[Any] | None) -> Any:
+    def as_payload(self, adapter: TypeAdapter[Any] | None, owner: Definition | None = None) -> Any:
+        """`owner` is the flow that declares the adapter's model."""
         document = self._named() if self._texts else self._document
+        if adapter and owner and isinstance(owner.codec, DescribedCodec):
+            return self._typed(document, _without_types(adapter.validate_python))
         return self._typed(document, adapter and partial(adapter.validate_python, by_name=True))
 
     def _named(self) -> dict[str, Any]:
@@ -92,6 +95,15 @@ class Values:
                     if name in shallow:
                         document[name] = text
         return exact_json.settle(document)
+
+
+def _without_types(validate: Callable[[Any], Any]) -> Callable[[Any], None]:
+    """A description makes a float of every fraction, even a `Decimal` field's, so what it makes excuses no rounding."""
+
+    def check(document: Any) -> None:
+        validate(document)
+
+    return check
 
 
 def _json_or_text(text: str) -> Any:

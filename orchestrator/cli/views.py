@@ -12,8 +12,8 @@ from orchestrator.display.narration import place_of
 from orchestrator.display.text import ago
 from orchestrator.errors import RunCancelled, RunFailed, RunPaused
 from orchestrator.facade import Orchestrator
-from orchestrator.snapshots import HistoryEntry, Run
-from orchestrator_stores.enums import Status
+from orchestrator.snapshots import Children, HistoryEntry, Run
+from orchestrator_stores.enums import Outcome, Status
 
 _MOST_LINES = 60
 _LONGEST_LINE = 2000
@@ -36,7 +36,9 @@ def _due(run: Run, now: datetime) -> str | None:
     return f"Due {ago(run.due_at, now)}." if run.status is Status.READY and run.due_at and run.due_at > now else None
 
 
-def print_run(run: Run, now: datetime) -> None:
+def print_run(run: Run, now: datetime, handled: Iterable[str] = ()) -> None:
+    """`handled` names the signals and events that its flow has handlers for."""
+
     def when(moment: datetime | None) -> str | None:
         return f"{cell(moment)} ({ago(moment, now)})" if moment else None
 
@@ -49,9 +51,9 @@ def print_run(run: Run, now: datetime) -> None:
         "Reason": run.reason,
         "Step": f"{run.step} (visit {run.visit}, attempt {run.attempt})",
         "Waits for": ", ".join(run.waiting_for),
+        "Handles": None if run.status.ended else ", ".join(handled),
         "Progress": progress and " of ".join(f"{number:,}" for number in progress if number is not None),
-        "Children": children
-        and f"{children.ended:,} of {children.total:,} ended, {children.failed:,} failed, {children.paused:,} paused",
+        "Children": children and _children(children),
         "Hero": run.hero and ":".join(run.hero),
         "Key": run.key,
         "Parent": run.parent_id,
@@ -70,6 +72,11 @@ def print_run(run: Run, now: datetime) -> None:
         print_section("Result", _abridged(to_json(run.result)))
 
 
+def _children(counts: Children) -> str:
+    ended = f"{counts.ended:,} of {counts.total:,} ended"
+    return f"{ended}, {counts.failed:,} failed or cancelled, {counts.paused:,} paused"
+
+
 def _abridged(text: str) -> str:
     lines = text.splitlines()
     shown = [each[:_LONGEST_LINE] for each in lines[:_MOST_LINES]]
@@ -81,7 +88,8 @@ def print_history(entries: Sequence[HistoryEntry]) -> None:
         took = (entry.ended_at - entry.started_at).total_seconds() if entry.started_at and entry.ended_at else None
         unnamed = entry.worker and entry.worker not in (entry.error or "")
         worker = f"on {entry.worker}" if unnamed and entry.outcome in ("running", "crashed", "timeout") else None
-        detail = filter(None, (entry.error or entry.detail, worker, entry.by and f"(by {entry.by})"))
+        told = f"by run {entry.detail}" if entry.outcome == Outcome.UNDONE else entry.error or entry.detail
+        detail = filter(None, (told, worker, entry.by and f"(by {entry.by})"))
         return (
             entry.started_at or entry.ended_at,
             place_of(entry),

@@ -6,7 +6,7 @@ import contextlib
 import json
 from collections.abc import AsyncIterator
 
-from sse_starlette import EventSourceResponse, ServerSentEvent
+from sse_starlette import EventSourceResponse
 from starlette.responses import Response
 
 from orchestrator.errors import DatabaseUnavailable, RunNotFound
@@ -27,9 +27,9 @@ async def event_stream(flows: Orchestrator, run_id: str, after: str | None) -> R
     return EventSourceResponse(_events(flows, run_id, after), ping=KEEP_ALIVE_SECONDS, sep="\n")
 
 
-async def _events(flows: Orchestrator, run_id: str, after: str | None) -> AsyncIterator[ServerSentEvent]:
+async def _events(flows: Orchestrator, run_id: str, after: str | None) -> AsyncIterator[dict[str, str]]:
     # The status has been sent, so the client learns the cause when it connects again. Only the harness times out.
     with contextlib.suppress(RunNotFound, DatabaseUnavailable, TimeoutError):
         async for update in flows.awatch(run_id, after):
             # As ASCII JSON, a user's text holds nothing that any client could take for the end of a line.
-            yield ServerSentEvent(json.dumps(update._asdict()), event=update.kind, id=update.cursor)
+            yield {"id": update.cursor, "event": update.kind, "data": json.dumps(update._asdict())}
