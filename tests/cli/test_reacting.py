@@ -78,7 +78,9 @@ def test_patch_takes_values_as_start_does(cli, flows, run):
 
 
 def test_without_the_code_no_amount_is_rounded(flows, run):
-    described = definition_from(describe(flows.engine.registry.named("Parcel"), lambda name: "celery"), lambda: flows.engine.bounds)
+    described = definition_from(
+        describe(flows.engine.registry.named("Parcel"), lambda name: "celery"), lambda: flows.engine.bounds
+    )
     given = Values(["number=1", "country=12", f'price="{LONG}"'])
     assert given.as_fields(described) == {"number": 1, "country": "12", "price": LONG}
     with pytest.raises(InvalidInput, match="price is a number that would be rounded"):
