@@ -31,7 +31,7 @@ def test_ask_prints_the_masked_reply_or_says_why_there_is_none(cli, flows, run):
     assert cli.json("ask", run, "move", "country=FR", "--dedupe", "a") == moved
     shown = " ".join(cli("show", run).stdout.split())
     assert "Handles move" in shown
-    assert "ship.handler 1 rejected" in shown
+    assert "handler at ship 1 rejected" in shown
 
 
 def test_watch_prints_one_inert_line_for_each_update_and_goes_on_from_a_cursor(cli, flows, harness, run):
