@@ -14,7 +14,6 @@ from orchestrator.errors import InvalidInput
 
 ENTRIES = 50
 CHILDREN = 25
-_NAMES_A_RUN = ("restarted", "continues", "started")  # the outcomes whose detail is another run's id
 
 
 def run_page(call: Call, run_id: str) -> Any:
@@ -43,18 +42,19 @@ def run_page(call: Call, run_id: str) -> Any:
 
 
 def _link_of(call: Call, moment: timeline.Moment) -> Link | None:
-    entry = moment.entry
-    if entry.outcome in _NAMES_A_RUN and re.fullmatch(r"[0-9a-f-]{36}", entry.detail or ""):
-        return Link(f"…{str(entry.detail)[-8:]}", call.url("change", str(entry.detail)))
-    if entry.outcome == "spawned":
-        return Link("Children", call.url("change", entry.run_id, spawn=entry.visit) + "#children")
+    if moment.link:
+        return Link(f"…{moment.link[-8:]}", call.url("change", moment.link))
+    if moment.spawn is not None:
+        return Link("Children", call.url("change", moment.entry.run_id, spawn=moment.spawn) + "#children")
     return None
 
 
 def _children(call: Call, parent: browsing.RunDetail) -> dict[str, Any] | None:
     """A page of the children of one spawn, by default the latest."""
     run_id, group = parent.run.id, parent.row.related.child_group
-    visit = _number(call, "spawn") or (group.visit if group and group.parent == run_id else None)
+    visit = _number(call, "spawn")
+    if visit is None and group and group.parent == run_id:
+        visit = group.visit
     if visit is None:
         return None
     start = _number(call, "child") or 0

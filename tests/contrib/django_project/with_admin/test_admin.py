@@ -110,6 +110,7 @@ def test_each_action_is_confirmed_and_kept_under_the_users_name(h, support):
     page = act(support, other, "restart", step="charge")
     assert operators(other) == [(word, "support") for word in ("skipped", "forced", "restarted")]
     assert page.redirect_chain[-1][0] == f"{RUNS}{flows.runs(status='ready')[0].id}/"
+    assert link(page, f"…{other.id[-8:]}") == f"{RUNS}{other.id}/"
     assert "This field is required" in act(support, other, "restart", step="charge").text
 
 
@@ -160,6 +161,7 @@ def test_children_are_paged_and_erased_with_their_parent(h, support, staff, monk
     parent = flows.start(Batch(size=3))
     h.drain()
     page = support.get(f"{RUNS}{parent.id}/")
+    assert listed(support.get(link(page, "Children").removesuffix("#children"))) == listed(page)
     children = listed(page) + listed(support.get(link(page, "Next")))
     assert sorted(children) == sorted(run.id for run in flows.runs(parent=parent.id))
     assert f"{RUNS}{parent.id}/" in support.get(f"{RUNS}{children[0]}/").text
