@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from orchestrator.authoring.definition import CANVAS, Definition
-from orchestrator.client import reading
+from orchestrator.client import asking, reading, streams
 from orchestrator.client.views import history_entry, with_current_entry
 from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
 from orchestrator.runtime.engine import Engine
-from orchestrator.snapshots import HistoryEntry, Run
+from orchestrator.snapshots import HistoryEntry, Run, RunUpdate
 from orchestrator.validation import one_of
 from orchestrator_stores import pipelines
 from orchestrator_stores.enums import LIVE, Status
 from orchestrator_stores.messages import inbox
-from orchestrator_stores.records import RunRow
+from orchestrator_stores.records import NO_VISIT, RunRow
 from orchestrator_stores.reports import browsing as store
 from orchestrator_stores.runs import interventions
 from orchestrator_stores.runs.queries import Cutoffs, RunFilter
@@ -26,7 +29,6 @@ from orchestrator_stores.runs.queries import Cutoffs, RunFilter
 WINDOW = 1000  # rows of one index range that a search reads
 COUNT_WINDOW = 10_000  # and that the overview counts
 SCAN_WINDOW = 200_000  # runs that the search box reads where no index helps
-_LARGEST_CHILD_STATE = 65_536  # a run's page is read again every few seconds
 PERIODS = {"15m": 900, "1h": 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 _COLUMNS = {"flow": "flow", "step": "step", "error": "error_type", "hero": "hero_id", "key": "run_key"}
 FILTERS = (*_COLUMNS, "hero_type", "status", "cause", "id", "within", "from", "until")
@@ -152,7 +154,7 @@ class RunDetail(NamedTuple):
     """One run with a page of its history. `row` is not masked, and is for working out what to show.
 
     `earliest` and `latest` say whether the page reaches that end of the history. `answers` counts the signals that the
-    run has been sent, and `signals` names those that this visit still takes.
+    run has been sent, `signals` names those that this visit still takes, and `handled` those that handlers do.
     """
 
     run: Run
@@ -166,6 +168,13 @@ class RunDetail(NamedTuple):
     answers: int
     signals: list[str]
     restarted: bool
+    handled: list[str]
+
+
+def last_entry(engine: Engine, run_id: str) -> int:
+    """The id of the run's newest history entry. Read it before the run, so that it is never newer than that."""
+    with engine.database.connect() as connection:
+        return interventions.last_entry_ids(connection, [run_id]).get(run_id, 0)
 
 
 def detail(engine: Engine, run_id: str, limit: int, before: int | None, after: int | None) -> RunDetail:
@@ -173,7 +182,7 @@ def detail(engine: Engine, run_id: str, limit: int, before: int | None, after: i
     # Forms send these back, so they are read first: they must never be newer than what the page shows.
     with engine.database.connect() as connection:
         answers = inbox.count_signals(connection, run_id)
-        last_entry = interventions.last_entry_ids(connection, [run_id]).get(run_id, 0)
+    newest = last_entry(engine, run_id)
     row = reading.load(engine, run_id)
     with engine.database.connect() as connection:
         found = store.entries(connection, run_id, limit + 1, before, after)
@@ -188,9 +197,56 @@ def detail(engine: Engine, run_id: str, limit: int, before: int | None, after: i
     awaited = [name for name, mailbox in row.wait.awaits.items() if mailbox or name not in row.wait.unread]
     signals = [name for name in awaited if position.takes(row, name, row.visit)]
     definition, restarted = engine.registry.find_or_described(row), row.status.ended and _was_restarted(engine, run_id)
+    for_handlers = [name for name in definition.handlers if name in definition.signals] if definition else []
+    handled = [name for name in for_handlers if position.takes(row, name, NO_VISIT)]
+    shown = run.masked()
     return RunDetail(
-        run.masked(), row, definition, entries, earliest, latest, attempts, last_entry, answers, signals, restarted
+        shown, row, definition, entries, earliest, latest, attempts, newest, answers, signals, restarted, handled
     )
+
+
+class Answer(NamedTuple):
+    """What has become of a signal: "used", "rejected", "unused" or "waiting". `value` is the reply or the reason."""
+
+    state: str
+    value: Any
+
+
+def answer(engine: Engine, run_id: str, message_id: int) -> Answer | None:
+    """None if the run was sent no such signal."""
+    with engine.database.connect() as connection:
+        found = inbox.answer(connection, message_id, None)
+    if found is None or found.run_id != run_id:
+        return None
+    state = found.state if found.state in ("used", "rejected", "unused") else "waiting"
+    return Answer(state, asking.masked(engine, run_id, json.loads(found.reply)) if found.reply else None)
+
+
+class StreamTail(NamedTuple):
+    """The latest items that count, and the cursor that goes on from them. `cut` if there are earlier ones."""
+
+    items: list[RunUpdate]
+    cursor: str
+    cut: bool
+
+
+def stream_tail(engine: Engine, run_id: str, most: int) -> StreamTail | None:
+    """Those of the last `most` items that no retry has voided. None if the run has emitted nothing."""
+    with engine.database.connect() as connection:
+        first = store.first_of_last_items(connection, run_id, most)
+    if first is None:
+        return None
+    cursor = streams._Place(run_id, first.visit, first.after_entry, first.position - 1).cursor
+    items: list[RunUpdate] = []
+    with contextlib.suppress(TimeoutError):
+        # Any number of steps may lie between two items.
+        for update in itertools.islice(streams.watch(engine, run_id, cursor, 0), 10 * most):
+            cursor = update.cursor
+            if update.kind == "emit":
+                items.append(update)
+            elif update.kind == "retry":
+                del items[max(len(items) - update.value["void"], 0) :]
+    return StreamTail(items[-most:], cursor, first.position > 1 or len(items) > most)
 
 
 def _was_restarted(engine: Engine, run_id: str) -> bool:
@@ -215,16 +271,3 @@ def restarted_instead(engine: Engine, run: RunRow) -> RunRow | None:
         if not parent.status.ended:
             break
     return ancestor
-
-
-def children(
-    engine: Engine, parent_id: str, visit: int, status: str | None, start: int, limit: int
-) -> tuple[dict[str, int], list[tuple[int | None, Run]]]:
-    """One spawn's counts by status, and a page of its children with their numbers. A large state is left out."""
-    with engine.database.connect() as connection:
-        page = store.children(connection, parent_id, visit, status, min(start, 2**31 - 1), limit)
-        counts = store.child_counts(connection, parent_id, visit)
-        small = store.read_small_runs(connection, [row.id for row in page], _LARGEST_CHILD_STATE)
-    shown = {run.id: run.masked() for run in reading.snapshots(engine, small)}
-    shown |= {run.id: run for run in masked(engine, [row for row in page if row.id not in shown])}
-    return counts, [(row.child_no, shown[row.id]) for row in page if row.id in shown]

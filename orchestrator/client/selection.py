@@ -1,4 +1,4 @@
-"""Chooses a bounded number of runs for a bulk action, to be shown in a confirmation."""
+"""Chooses the runs for a bulk action, an erasure or a patch, to be shown in a confirmation."""
 
 from __future__ import annotations
 
@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from orchestrator.client import actions, browsing
+from orchestrator.authoring.definition import Definition
+from orchestrator.authoring.hidden_values import Secrets
+from orchestrator.client import actions, browsing, erasing, reading
 from orchestrator.client.targets import RunTarget
+from orchestrator.errors import InvalidInput, InvalidTransition
 from orchestrator.machine.inputs import Cancel
 from orchestrator.machine.operators import refusal
 from orchestrator.runtime.engine import Engine
+from orchestrator.snapshots import Run
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.reports import browsing as store
@@ -32,6 +36,8 @@ def can_cancel_gently(run: RunRow) -> bool:
 def _fits(engine: Engine, action: str, run: RunRow) -> bool:
     if action == "restart":  # the confirmation names those that will be refused
         return run.status.ended
+    if action == "wake":
+        return actions.can_wake(run, engine.database.estimate())
     return can_cancel_gently(run) if action == "cancel" else action in actions.available(engine, run)
 
 
@@ -68,3 +74,57 @@ def matching(engine: Engine, action: str, which: RunFilter, most: int) -> tuple[
     if which.cause:  # no filter can check that a run is still stuck, but one that has moved has a new fence
         chosen = [Chosen(run, replace(target, fence=run.fence)) for run, target in chosen]
     return chosen[:most], len(chosen) > most or found.resume is not None
+
+
+class Erasable(NamedTuple):
+    """How many runs go with one. `needs_force` if one of them, or its parent, is live."""
+
+    runs: int
+    needs_force: bool
+
+
+def erasable(engine: Engine, run_id: str) -> Erasable:
+    """Raises `InvalidTransition` for a run that cannot be erased even by force."""
+    try:
+        return Erasable(erasing.erase(engine, run_id, None, None, True, False, None), False)
+    except InvalidTransition:
+        return Erasable(erasing.erase(engine, run_id, None, None, True, True, None), True)
+
+
+def still_as_seen(engine: Engine, target: RunTarget) -> RunRow:
+    """The run with its state. Raises `InvalidTransition` if it is no longer as the target says. It takes no lock."""
+    run = reading.load(engine, target.run_id)
+    with engine.database.connect() as connection:
+        target.check(connection, run)
+    return run
+
+
+class Patchable(NamedTuple):
+    """A run that is not masked, the values to hide, and a target that holds only while its state is the same."""
+
+    row: RunRow
+    run: Run
+    definition: Definition
+    hidden: list[str]
+    target: RunTarget
+
+
+def patchable(engine: Engine, run_id: str, seen: RunTarget | None = None) -> Patchable:
+    """Raises `InvalidTransition` if the run takes no patch, or is no longer as it was `seen`."""
+    if seen is None:
+        last_entry = browsing.last_entry(engine, run_id)
+        row = reading.load(engine, run_id)
+        # Only an attempt or an operator changes a state. The fence tells of the one, and the history of the other.
+        seen = RunTarget(run_id, fence=row.fence, last_entry=last_entry)
+    elif seen.fence is None or seen.last_entry is None:
+        raise InvalidInput("The form does not say which state you saw. Load the page again.")
+    else:
+        row = still_as_seen(engine, seen)
+    if not actions.can_patch(engine, row):
+        raise InvalidTransition(
+            f"Run {row.id} cannot be patched. That takes a run of a flow with fields, which is neither running, "
+            f"debounced nor finished. This one is {row.status}."
+        )
+    definition = engine.registry.find_or_described(row) or engine.registry.named(row.flow)
+    hidden = list(Secrets(row, definition.redacted).texts())
+    return Patchable(row, reading.snapshots(engine, [row])[0], definition, hidden, seen)

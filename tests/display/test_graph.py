@@ -6,10 +6,13 @@ import pytest
 from click.testing import CliRunner
 
 from orchestrator import Flow, Orchestrator, step
+from orchestrator.authoring.descriptions import FlowDescription, definition_from, describe
 from orchestrator.cli import main
+from orchestrator.display import dump
 from orchestrator.display.drawing import Mark, draw
 from orchestrator.display.graph import END, START, Graph, Node, graph_of, mermaid
 from orchestrator.testing import Harness
+from tests.display import reacting
 from tests.web.console import shop
 
 
@@ -114,3 +117,23 @@ def test_in_any_graph_no_line_crosses_a_step_and_no_steps_overlap():
                 for box in drawing.boxes:
                     across = min(x1, x2) < box.x + box.width and max(x1, x2) > box.x
                     assert not (across and min(y1, y2) < box.y + box.height and max(y1, y2) > box.y), graph
+
+
+@pytest.mark.parametrize("described", [False, True])
+def test_handlers_and_races_are_drawn_and_dumped_with_or_without_the_code(described):
+    engine = reacting.register(Orchestrator()).engine
+
+    def definition(name):
+        own = engine.registry.named(name)
+        stored = FlowDescription.model_validate_json(describe(own, lambda label: "celery").model_dump_json())
+        return definition_from(stored, lambda: engine.bounds) if described else own
+
+    graph = graph_of(definition("Dunning"))
+    leading_out = {edge: why for edge, why in graph.edges.items() if graph.nodes[edge[0]].handler}
+    assert leading_out == {("@paid", "thank"): "goto", ("@stop", END): "cancel"}
+    assert 'n4>"paid<br/>on event paid or settled<br/>at any step"]' in mermaid(graph)
+    assert '"ask<br/>races its children<br/>its children can be undone"' in mermaid(graph_of(definition("Tender")))
+
+    paid = dump.describe(definition("Dunning"))["handlers"][0]
+    assert (paid["signals"], paid["events"], paid["goto"]) == (["settled"], ["paid"], ["thank"])
+    assert [each["race"] for each in dump.describe(definition("Tender"))["steps"]] == [True, False]

@@ -8,7 +8,19 @@ from starlette.applications import Starlette
 
 from orchestrator.facade import Orchestrator
 from orchestrator.web.access import Access
-from orchestrator.web.console import bulk, listing, overview, pipelines, rendering, run, run_forms, search
+from orchestrator.web.console import (
+    bulk,
+    erase,
+    listing,
+    overview,
+    patch,
+    pipelines,
+    rendering,
+    run,
+    run_forms,
+    search,
+    stream,
+)
 from orchestrator.web.console.call import endpoint
 
 __all__ = ["PUBLIC_PATHS", "install"]
@@ -24,6 +36,10 @@ _ROUTES = [
     ("GET", "/search", search.search_page),
     ("GET", "/runs/{id}", run.run_page),
     ("POST", "/runs/{id}", run_forms.submit),
+    ("GET", "/runs/{id}/patch", patch.form_page),
+    ("POST", "/runs/{id}/patch", patch.submit),
+    ("GET", "/runs/{id}/erase", erase.confirmation),
+    ("POST", "/runs/{id}/erase", erase.submit),
     ("GET", "/runs/{id}/{part}", run.whole_value),
     ("GET", "/bulk", bulk.confirmation),
     ("POST", "/bulk", bulk.perform),
@@ -37,6 +53,7 @@ _ROUTES = [
 
 def install(app: Starlette, flows: Orchestrator, access: Access) -> None:
     """Add the console's pages to the server's application."""
+    app.add_route("/runs/{id}/stream", partial(stream.events, flows), include_in_schema=False)
     for method, path, page in _ROUTES:
         app.add_route(path, endpoint(page, flows, access), [method], include_in_schema=False)
     for name in rendering.ASSETS:

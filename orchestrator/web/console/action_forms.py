@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 from orchestrator.client import reading
@@ -38,3 +39,11 @@ def decoded(text: str) -> RunTarget:
         status=Status(status) if status else None,
         last_entry=int(last_entry) if last_entry else None,
     )
+
+
+def sent_for(run_id: str, form: Mapping[str, str]) -> RunTarget:
+    """The target of a form that was posted to this run's address."""
+    target = decoded(form.get("target", ""))
+    if target.run_id != run_id:
+        raise InvalidInput("The form is for another run. Load the page again.")
+    return target

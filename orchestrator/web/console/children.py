@@ -6,7 +6,7 @@ import json
 from typing import Any, NamedTuple
 
 from orchestrator.authoring.definition import CANVAS, Definition
-from orchestrator.client import browsing
+from orchestrator.client import browsing, spawns
 from orchestrator.errors import InvalidInput
 from orchestrator.pipelines import naming
 from orchestrator.pipelines.language.model import Each
@@ -20,28 +20,26 @@ PAGE = 25
 
 
 class ChildPage(NamedTuple):
-    """Children of the spawn at `visit`. `items` has, by id, a child's number and what it was given."""
+    """`items` has, by id, a child and what it was given."""
 
-    visit: int
-    counts: dict[str, int]
+    spawn: spawns.Spawn
     status: str | None
     start: int
     runs: list[Run]
-    items: dict[str, tuple[int | None, str]]
+    items: dict[str, tuple[spawns.Child, str]]
 
 
 def page_of(call: Call, parent: browsing.RunDetail) -> ChildPage | None:
-    group = parent.row.related.child_group
-    latest = group.visit if group and group.parent == parent.run.id else None
-    visit = whole_number(call.query, "spawn") or latest
-    if visit is None:
-        return None
     status, start = call.query.get("children") or None, whole_number(call.query, "child") or 0
     if status:
         one_of(status, list(map(str, Status)), "children", InvalidInput)
-    counts, page = browsing.children(call.engine, parent.run.id, visit, status, start, PAGE)
-    items = {child.id: (number, _given(child, parent.definition) if child.state else "") for number, child in page}
-    return ChildPage(visit, counts, status, start, [child for _, child in page], items)
+    spawn = spawns.read(call.engine, parent, whole_number(call.query, "spawn"), status, start, PAGE)
+    if spawn is None:
+        return None
+    items = {
+        each.run.id: (each, _given(each.run, parent.definition) if each.run.state else "") for each in spawn.children
+    }
+    return ChildPage(spawn, status, start, [each.run for each in spawn.children], items)
 
 
 def _given(child: Run, parent: Definition | None) -> str:

@@ -50,7 +50,14 @@ def fields_of(signal: Signal) -> list[Field]:
     top = _resolved(schema, schema)
     if "properties" not in top:
         return [_field(None, top, schema, required=bool(schema))]
-    return [_field(name, each, schema, name in top.get("required", ())) for name, each in top["properties"].items()]
+    return fields_in(schema)
+
+
+def fields_in(schema: dict[str, Any]) -> list[Field]:
+    """One for each property of an object's JSON Schema."""
+    top = _resolved(schema, schema)
+    required = top.get("required", ())
+    return [_field(name, each, schema, name in required) for name, each in top.get("properties", {}).items()]
 
 
 def _resolved(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
@@ -94,13 +101,13 @@ def _typed(fields: Sequence[Field], form: Mapping[str, str]) -> Any:
     for field in fields:
         text = form.get(field.key, "")
         if text if field.kind == "text" else text.strip():
-            values[field.name] = text if field.kind in ("text", "date") else _parsed(field, text)
+            values[field.name] = text if field.kind in ("text", "date") else parsed(field, text)
         elif field.required and field.nullable:
             values[field.name] = None
     return values.get(None) if fields and fields[0].name is None else values
 
 
-def _parsed(field: Field, text: str) -> Any:
+def parsed(field: Field, text: str) -> Any:
     if field.kind == "number":
         return _number(field, text.strip())
     try:

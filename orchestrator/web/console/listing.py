@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from orchestrator import validation
 from orchestrator.client import browsing
-from orchestrator.web.console.call import Call
+from orchestrator.web.console.call import Call, whole_number
 
 PAGE = 50
 
@@ -25,6 +25,7 @@ def runs_page(call: Call) -> Response:
         "runs.html",
         given=given,
         before=before,
+        erased=whole_number(call.query, "erased"),
         found=found,
         runs=browsing.runs(engine, found.ids),
         flows=browsing.flow_names(engine),

@@ -55,6 +55,7 @@ _templates.filters.update(
     clock=wording.clock,
     linked=wording.linked,
     coloured=wording.coloured,
+    emitted=wording.emitted,
     shortened=wording.shortened,
     span=lambda seconds: span(max(seconds, 0)),
     size=lambda counts: sum(counts.values()),

@@ -16,7 +16,7 @@ from orchestrator.display.drawing import Drawing
 from orchestrator.errors import InvalidInput
 from orchestrator.pipelines import naming
 from orchestrator.validation import one_of
-from orchestrator.web.console import action_forms, children, forms, wording
+from orchestrator.web.console import action_forms, children, forms, stream, wording
 from orchestrator.web.console.call import Call, whole_number
 from orchestrator.web.console.pipelines import old_versions
 
@@ -41,7 +41,10 @@ def run_page(call: Call, status: int = 200, problem: str | None = None) -> Respo
     instead = browsing.restarted_instead(engine, row) if run.status.ended else None
     dialogs = {} if call.read_only or instead else _dialogs(call, detail)
     can_rerun = "restart" in dialogs and naming.is_job(run.flow)
-    same_question = (call.form.get("visit"), call.form.get("answers")) == (str(run.visit), str(detail.answers))
+    same_visit = call.form.get("visit") == str(run.visit) or call.form.get("name") in detail.handled
+    same_question = same_visit and call.form.get("answers") == str(detail.answers)
+    message, interrupted = whole_number(call.query, "message"), row.control.interrupted
+    handling = interrupted.name if interrupted else None
     return call.page(
         "run.html",
         status,
@@ -53,16 +56,21 @@ def run_page(call: Call, status: int = 200, problem: str | None = None) -> Respo
         pipeline=pipeline,
         parent=next(iter(browsing.rows(engine, [run.parent_id])), None) if run.parent_id else None,
         drawing=_drawing(call, detail),
-        moments=timeline.moments(run, definition, detail.entries, call.now, latest=detail.latest),
+        moments=timeline.moments(run, definition, detail.entries, call.now, latest=detail.latest, handling=handling),
+        stream=browsing.stream_tail(engine, run.id, stream.MOST_ITEMS),
+        stream_limits=(stream.MOST_ITEMS, stream.LONGEST_ITEM),
         children=children.page_of(call, detail),
         page_size=children.PAGE,
         dialogs=dialogs,
+        can_patch=actions.can_patch(engine, row) and definition is not None,
         skipped_part=consequences.skipped_part(row, definition),
         is_ending=not selection.can_cancel_gently(row),
         instead=instead,
         obstacle=starting.restart_refusal(engine, row) if run.status.ended else None,
         latest=call.flows.pipelines.get(naming.id_in(run.flow)) if can_rerun else None,
         signals={name: forms.fields_of(signals[name]) for name in detail.signals if name in signals},
+        handled={name: forms.fields_of(signals[name]) for name in detail.handled},
+        answer=browsing.answer(engine, run.id, message) if message and sent in signals and not problem else None,
         refilled=call.form.get("name") if same_question else None,
         sent=sent if sent in signals and not problem else None,
     )
@@ -75,8 +83,10 @@ def _drawing(call: Call, detail: browsing.RunDetail) -> Drawing:
 
 
 def _dialogs(call: Call, detail: browsing.RunDetail) -> dict[str, Dialog]:
-    dialogs = {}
-    for action in actions.available(call.engine, detail.row):
+    dialogs, names = {}, actions.available(call.engine, detail.row)
+    if actions.can_wake(detail.row, call.now):
+        names = ["wake", *names]
+    for action in names:
         target = target_for(action, detail.row, detail.last_entry)
         sentences = consequences.of_one(call.engine, action, detail.row)
         if action == "restart":

@@ -18,7 +18,7 @@ def submit(call: Call) -> Response:
     try:
         one_of(action, [*actions.ACTIONS, "rerun", "signal"], "The action", InvalidInput)
         if action == "signal":
-            return call.redirect(f"/runs/{run_id}", sent=_signal(call, run_id))
+            return call.redirect(f"/runs/{run_id}", sent=call.form.get("name"), message=_signal(call, run_id))
         return call.redirect(f"/runs/{_act(call, action, run_id)}")
     except (InvalidInput, UnknownFlow) as error:
         return run_page(call, 422, str(error))
@@ -28,9 +28,7 @@ def submit(call: Call) -> Response:
 
 def _act(call: Call, name: str, run_id: str) -> str:
     """Returns the id of the run to look at next."""
-    form, target = call.form, action_forms.decoded(call.form.get("target", ""))
-    if target.run_id != run_id:
-        raise InvalidInput("The form is for another run. Load the page again.")
+    form, target = call.form, action_forms.sent_for(run_id, call.form)
     run = reading.load(call.engine, run_id, state=False)
     ancestor = browsing.restarted_instead(call.engine, run) if name in ("restart", "rerun") else None
     if ancestor:
@@ -43,15 +41,16 @@ def _act(call: Call, name: str, run_id: str) -> str:
     return actions.perform(call.engine, action, target).id
 
 
-def _signal(call: Call, run_id: str) -> str:
-    """Returns the signal's name. It is refused if the visit is over, or if another signal has come in the meantime."""
+def _signal(call: Call, run_id: str) -> int | None:
+    """Returns the message's id. It is refused if another signal has come since, or if its step's visit is over."""
     run = reading.load(call.engine, run_id, state=False)
     name, definition = call.form.get("name", ""), call.engine.registry.find_or_described(run)
     visit, answers = whole_number(call.form, "visit"), whole_number(call.form, "answers")
-    if visit is None or answers is None:
+    for_handler = definition is not None and name in definition.handlers
+    if answers is None or (visit is None and not for_handler):
         raise InvalidInput("The form does not say which question it answers. Load the page again.")
     payload = None
     if definition and name in definition.signals:
         payload = forms.payload_of(definition.signals[name], call.form)
-    signalling.signal(call.engine, run.id, name, payload, None, visit, None, by=call.by, answers=answers)
-    return name
+    sent = signalling.send(call.engine, run.id, name, payload, None, visit, by=call.by, answers=answers, asked=True)
+    return sent.message_id

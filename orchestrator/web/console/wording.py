@@ -69,6 +69,12 @@ def shortened(text: str, address: str, longest: int) -> Markup:
     return Markup().join([whole[:longest], _link_to_the_rest(whole, longest, address)])
 
 
+def emitted(value: Any, longest: int) -> str:
+    """An item of a stream: text as it is, and anything else as JSON. `console.js` writes live ones alike."""
+    text = safe(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+    return text if len(text) <= longest else text[:longest] + "…"
+
+
 def _link_to_the_rest(whole: str, longest: int, address: str) -> Markup:
     if len(whole) <= longest:
         return Markup()

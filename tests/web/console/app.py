@@ -3,7 +3,8 @@
 from celery import Celery
 
 from orchestrator import Orchestrator
+from tests.display import reacting
 from tests.web.console.shop import register
 
 app = Celery("shop")
-flows = register(Orchestrator(app))
+flows = reacting.register(register(Orchestrator(app)))

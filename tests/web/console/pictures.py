@@ -1,6 +1,6 @@
-"""Photographs every page in each state, theme and width: `python -m tests.web.console.pictures FOLDER`.
+"""Photographs every page in each state, theme and width: `python -m tests.web.console.pictures FOLDER [NAME...]`.
 
-`console.png` in that folder is the README's picture.
+With names, such as `run-race`, it takes only those pages. `console.png` in that folder is the README's picture.
 """
 
 import itertools
@@ -12,6 +12,7 @@ from pathlib import Path
 from orchestrator import Orchestrator
 from orchestrator.web import Loopback, create_app
 from tests import rig
+from tests.display import reacting
 from tests.web.console import shop, stage
 
 
@@ -41,7 +42,20 @@ def fill(flows):
     time.sleep(1.5)
     flows.resume(waiting, by="ops")
     rig.eventually(lambda: flows.get(waiting).status == "waiting")
+    dunning = flows.start(reacting.Dunning()).id
+    flows.ask(dunning, "new_card", {"number": "4000-0002"}, by="web")
+    flows.signal(dunning, "new_card", {"number": "5500"}, by="web")
+    rig.eventually(lambda: "rejected" in [entry.outcome for entry in flows.history(dunning)])
+    flows.patch(dunning, {"email": "ann@example.org"}, by="ops")
+    story, race = resting(reacting.Story(), "waiting"), flows.start(reacting.Tender()).id
+    flows.signal(story, "more")
+    rig.eventually(lambda: flows.get(race).step == "sign")
+    flows.cancel(race, by="ops")
+    rig.eventually(lambda: flows.get(race).status == "cancelled")
     runs = {
+        "handlers": dunning,
+        "stream": story,
+        "race": race,
         "waiting": waiting,
         "paused": paused,
         "undone": rejected,
@@ -50,6 +64,8 @@ def fill(flows):
         "form": haggle,
     }
     return {f"run-{name}": f"/runs/{run_id}" for name, run_id in runs.items()} | {
+        "patch": f"/runs/{dunning}/patch",
+        "erase": f"/runs/{billing}/erase",
         "job": f"/runs/{job}",
         "pipelines": "/pipelines",
         "pipeline": "/pipelines/import-orders",
@@ -72,7 +88,7 @@ def photograph(browser, address, paths, folder):
     page.close()
 
 
-def main(folder):
+def main(folder, only):
     folder.mkdir(parents=True, exist_ok=True)
     with stage.chromium() as browser, stage.working_shop(SHOP_PACE="1") as flows:
         paths = fill(flows)
@@ -88,7 +104,9 @@ def main(folder):
             page.get_by_role("alert").wait_for()
             page.screenshot(path=folder / "faults.png", full_page=True)
             page.close()
-            photograph(browser, address, paths, folder)
+            photograph(browser, address, {name: paths[name] for name in only} or paths, folder)
+        if only:
+            return
         with stage.serving(create_app(flows, auth="a-token-for-pictures")) as address:
             photograph(browser, address, {"login": "/"}, folder)
         with tempfile.TemporaryDirectory() as scratch:
@@ -104,4 +122,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

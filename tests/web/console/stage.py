@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from orchestrator import Orchestrator
 from tests import rig
+from tests.display import reacting
 from tests.web.console import shop
 
 FLOWER = "http://127.0.0.1:5555/"  # only ever a link's address
@@ -56,7 +57,7 @@ def working_shop(**env):
         Celery("shop", broker=broker.url, set_as_current=False) as app,
     ):
         flows = shop.register(Orchestrator(app, database, flower_url=FLOWER))
-        flows.migrate()
+        reacting.register(flows).migrate()
         setup.start_worker()
         yield flows
         flows.engine.database.close()

@@ -10,7 +10,9 @@ from starlette.responses import HTMLResponse
 from starlette.routing import Mount, Route
 
 from orchestrator.web import Loopback, create_app
+from orchestrator.web.console import stream
 from tests import rig
+from tests.display import reacting
 from tests.web.console import shop, stage
 from tests.web.console.browsing import TOKEN, button, watched_page
 
@@ -242,3 +244,21 @@ def test_a_form_on_another_site_cannot_cancel_a_run(page, site, flows):
         with page.expect_response(f"{site}/runs/{run_id}") as answered:
             button(page, "Go").click()
     assert (answered.value.status, flows.get(run_id).status) == (403, "waiting")
+
+
+def test_a_stream_arrives_live_as_text_and_a_handlers_reply_is_shown(page, site, flows, monkeypatch):
+    monkeypatch.setattr(stream, "MOST_ITEMS", 3)
+    run_id = resting(flows, reacting.Story(words=["<img src=x>", "!"]), "waiting")
+    rig.eventually(lambda: flows.get(run_id).waiting_for == ["more"])
+    page.goto(f"{site}/runs/{run_id}")
+    page.route(f"{site}/runs/{run_id}", lambda route: route.abort())  # so that no refresh brings the items
+    flows.signal(run_id, "more")
+    expect(page.locator("#emitted > *")).to_have_text(['{"model":"small"}', "<img src=x>", "!"])
+    page.evaluate("showItem(followed.box, {step: 'write', value: '?'})")
+    expect(page.locator("#emitted")).to_have_text("<img src=x>!?")
+
+    page.goto(f"{site}/runs/{flows.start(reacting.Dunning()).id}")
+    page.locator("summary", has_text="new_card").click()
+    page.get_by_label("Number").fill("5500")
+    button(page, "Send new_card").click()
+    expect(page.locator("#answer")).to_have_text("Your new_card was rejected. We take <b>Visa</b> only.")

@@ -19,6 +19,7 @@ function patch(old, fresh) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     return;
   }
+  if (old === followed?.box) return;
   if (inUse(old)) return old.removeAttribute("data-stale");
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
@@ -62,6 +63,7 @@ async function refresh() {
       if (fresh && !choosing()) {
         patch(main, fresh);
         document.title = page.title;
+        follow();
       }
       if (fresh) light.textContent = "Live";
       else light.textContent = reply.redirected || reply.status === 401 ? "Signed out" : "Not updating";
@@ -76,6 +78,48 @@ async function refresh() {
 
 const interval = () => (document.querySelector("main").dataset.every ?? 5) * 1000;
 setTimeout(refresh, interval());
+
+// The stream. While events fill its box, a refresh leaves that alone. Otherwise a refresh brings the box and its cursor.
+
+let followed = null;
+
+function follow() {
+  const box = document.querySelector("#emitted[data-events]");
+  if (box === followed?.box) return;
+  unfollow();
+  if (!box || document.hidden) return;
+  const source = new EventSource(box.dataset.events);
+  followed = { box, source };
+  source.addEventListener("emit", ({ data }) => showItem(box, JSON.parse(data, withEveryDigit)));
+  source.addEventListener("retry", ({ data }) => {
+    for (let left = JSON.parse(data).value.void; left > 0 && box.lastChild; left--) box.lastChild.remove();
+  });
+  source.addEventListener("ended", unfollow);
+  source.addEventListener("error", unfollow);
+}
+
+function unfollow() {
+  followed?.source.close();
+  followed = null;
+}
+
+const withEveryDigit = (_, value, context) =>
+  typeof value === "number" && JSON.rawJSON ? JSON.rawJSON(context.source) : value;
+
+function showItem(box, { step, value }) {
+  const item = document.createElement("span");
+  const text = typeof value === "string" ? value : JSON.stringify(value);
+  item.textContent = text.length > box.dataset.longest ? `${text.slice(0, box.dataset.longest)}…` : text;
+  item.dataset.from = step;
+  item.classList.toggle("value", typeof value !== "string");
+  item.classList.toggle("first", box.lastChild?.dataset.from !== step);
+  box.append(item);
+  if (box.childNodes.length > box.dataset.most) box.firstChild.remove();
+}
+
+// A browser keeps only a few connections to one server, so a tab that is not looked at gives its own up.
+document.addEventListener("visibilitychange", () => document.hidden && unfollow());
+follow();
 
 // Drafts. A browser would put old text back beside fresh hidden fields, and old ticks on other rows. So forms turn that
 // off, and this tab's storage keeps each form's fields by name, with the hidden ones that say what they were typed for.
@@ -112,6 +156,7 @@ function restoreDraft(form) {
   }
   form.setAttribute("data-edited", "");
   form.setAttribute("data-restored", "");
+  form.closest("details")?.setAttribute("open", "");
   $$(".editor textarea", form).forEach(numberLines);
 }
 
@@ -163,6 +208,7 @@ async function send(form, button) {
   }
   document.title = page.title;
   document.body.replaceWith(page.body);
+  follow();
   document.querySelector("main").focus({ preventScroll: true });
   scrollTo(0, 0);
   $$("[data-guard]:not([data-edited])").forEach(restoreDraft);
