@@ -29,6 +29,7 @@ from orchestrator_stores.runs.queries import Cutoffs, RunFilter
 WINDOW = 1000  # rows of one index range that a search reads
 COUNT_WINDOW = 10_000  # and that the overview counts
 SCAN_WINDOW = 200_000  # runs that the search box reads where no index helps
+_LARGEST_CHILD_STATE = 65_536  # a run's page is read again every few seconds
 PERIODS = {"15m": 900, "1h": 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 _COLUMNS = {"flow": "flow", "step": "step", "error": "error_type", "hero": "hero_id", "key": "run_key"}
 FILTERS = (*_COLUMNS, "hero_type", "status", "cause", "id", "within", "from", "until")
@@ -271,3 +272,24 @@ def restarted_instead(engine: Engine, run: RunRow) -> RunRow | None:
         if not parent.status.ended:
             break
     return ancestor
+
+
+def children(
+    engine: Engine, parent_id: str, visit: int, status: str | None, start: int, limit: int
+) -> tuple[dict[str, int], list[tuple[int | None, Run]]]:
+    """One spawn's counts by status, and a page of its children with their numbers."""
+    counts, page = children_with_rows(engine, parent_id, visit, status, start, limit)
+    return counts, [(row.child_no, run) for row, run in page]
+
+
+def children_with_rows(
+    engine: Engine, parent_id: str, visit: int, status: str | None, start: int, limit: int
+) -> tuple[dict[str, int], list[tuple[RunRow, Run]]]:
+    """The rows are not masked. A large state is left out."""
+    with engine.database.connect() as connection:
+        page = store.children(connection, parent_id, visit, status, min(start, 2**31 - 1), limit)
+        counts = store.child_counts(connection, parent_id, visit)
+        small = store.read_small_runs(connection, [row.id for row in page], _LARGEST_CHILD_STATE)
+    shown = {run.id: run.masked() for run in reading.snapshots(engine, small)}
+    shown |= {run.id: run for run in masked(engine, [row for row in page if row.id not in shown])}
+    return counts, [(row, shown[row.id]) for row in page if row.id in shown]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from orchestrator import redaction
 from orchestrator.authoring.hidden_values import Secrets
-from orchestrator.client import browsing, reading
+from orchestrator.client import browsing
 from orchestrator.machine import position
 from orchestrator.runtime.engine import Engine
 from orchestrator.snapshots import Run
@@ -15,8 +15,6 @@ from orchestrator_stores.engine_state import ChildGroup
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import NO_VISIT, RunRow
 from orchestrator_stores.reports import browsing as store
-
-_LARGEST_STATE = 65_536  # a run's page is read again every few seconds
 
 
 class Child(NamedTuple):
@@ -44,27 +42,23 @@ class Spawn(NamedTuple):
 def read(
     engine: Engine, parent: browsing.RunDetail, visit: int | None, status: str | None, start: int, limit: int
 ) -> Spawn | None:
-    """Without a `visit`, the latest spawn, if there is one. A child's large state is left out."""
+    """Without a `visit`, the latest spawn, if there is one."""
     row, group = parent.row, parent.row.related.child_group
     if visit is None and group is None:
         return None
     latest = group.visit if group and group.parent == row.id else None
     with engine.database.connect() as connection:
         undo_runs = sum(store.child_counts(connection, row.id, NO_VISIT).values())
-        if visit is None and latest is None and not undo_runs:
+    if visit is None:
+        if latest is None and not undo_runs:
             return None
-        if visit is None:
-            visit = latest or NO_VISIT
-        page = store.children(connection, row.id, visit, status, min(start, 2**31 - 1), limit)
-        counts = store.child_counts(connection, row.id, visit)
-        small = store.read_small_runs(connection, [child.id for child in page], _LARGEST_STATE)
-    shown = {run.id: run.masked() for run in reading.snapshots(engine, small)}
-    shown |= {run.id: run for run in browsing.masked(engine, [child for child in page if child.id not in shown])}
+        visit = latest or NO_VISIT
+    counts, page = browsing.children_with_rows(engine, row.id, visit, status, start, limit)
     # A run keeps the groups of only its last two spawns.
     kept = (group, group.before) if group else ()
     spawn = next((each for each in kept if each and (each.parent, each.visit) == (row.id, visit)), None)
     hidden = Secrets(row, parent.run.redacted).texts()
-    children = [Child(shown[each.id], _name(each, hidden), _marks(each, spawn)) for each in page if each.id in shown]
+    children = [Child(run, _name(child, hidden), _marks(child, spawn)) for child, run in page]
     return Spawn(visit, counts, children, spawn.until if spawn else None, latest, undo_runs)
 
 
