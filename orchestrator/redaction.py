@@ -42,6 +42,11 @@ def marked_names(kind: Any, seen: set[Any] | None = None) -> set[str]:
     return found
 
 
+def is_marked_whole(kind: Any) -> bool:
+    """True if a type has a mark that no field's name stands for, as `list[Annotated[str, Redacted]]` does."""
+    return _is_marked(kind, set())
+
+
 def _is_marked(annotation: Any, seen: set[type]) -> bool:
     """A NamedTuple or a RootModel is saved without its fields' names, so a mark inside one counts for all of it."""
     for part in _parts(annotation):

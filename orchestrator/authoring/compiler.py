@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from orchestrator import validation
@@ -16,7 +16,7 @@ from orchestrator.authoring.state import FlowCodec, refuse_unsaved_fields
 from orchestrator.authoring.steps import Mark, Step
 from orchestrator.durations import seconds
 from orchestrator.errors import DefinitionError, nearest
-from orchestrator.redaction import marked_names
+from orchestrator.redaction import is_marked_whole, marked_names
 from orchestrator.validation import one_of, whole
 
 FINALIZE = "finalize"
@@ -68,7 +68,7 @@ def compile_flow(cls: type[Flow], bounds: Callable[[], Bounds]) -> Definition:
         upgrades=upgrade is not None,
         cancel_if=cancel_if and _method(cancel_if, f"{name}.cancel_if"),
         finalizer=FINALIZE if finalize else None,
-        redacted=frozenset(marked_names([cls, *(wait.model for spec in listeners for wait in spec.waits)])),
+        redacted=_redacted_names(cls, listeners),
         handlers=handlers,
         source=cls,
     )
@@ -304,3 +304,10 @@ def _instance(value: Any, kind: type, what: str) -> Any:
     if not isinstance(value, kind):
         raise DefinitionError(f"{what} must be a {kind.__name__}, not {value!r}.")
     return value
+
+
+def _redacted_names(cls: type, listeners: Sequence[StepSpec]) -> frozenset[str]:
+    """Those of the marked fields, and of the signals and events whose payload is marked as a whole."""
+    waits = [wait for spec in listeners for wait in spec.waits]
+    of_fields = marked_names([cls, *(wait.model for wait in waits)])
+    return frozenset({*of_fields, *(wait.name for wait in waits if is_marked_whole(wait.model))})

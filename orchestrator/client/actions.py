@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from orchestrator import redaction, validation
@@ -27,6 +28,7 @@ from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.transactions import viewing, writing
 from orchestrator.snapshots import Run
 from orchestrator.validation import one_of
+from orchestrator_stores.application.callers import off_the_loop
 from orchestrator_stores.enums import LIVE, Status
 from orchestrator_stores.errors import DatabaseUnavailable, OrchestratorError
 from orchestrator_stores.messages import inbox
@@ -271,7 +273,7 @@ def perform_many(
     for number, target in enumerate(targets):
         if rate:
             # Counted from the last run rather than the first, so that a stall is not made up for in a burst.
-            time.sleep(max(next_at - time.monotonic(), 0))
+            off_the_loop(partial(time.sleep, max(next_at - time.monotonic(), 0)))
             next_at = time.monotonic() + 1 / rate
         try:
             run = _apply(engine, action, target, session)

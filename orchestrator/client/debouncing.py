@@ -11,10 +11,14 @@ from orchestrator.client.reading import as_left
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
+from orchestrator.machine.inbox import cancels
+from orchestrator.runtime import delivery
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.transactions import UnitOfWork
 from orchestrator_stores.engine_state import End
-from orchestrator_stores.records import RunRow
+from orchestrator_stores.enums import InboxKind
+from orchestrator_stores.messages import inbox
+from orchestrator_stores.records import InboxMessage, RunRow
 from orchestrator_stores.runs import debounces
 
 
@@ -55,13 +59,18 @@ class Debouncing:
         stored = debounces.lock(unit.connection, mine)
         if stored.run_id == run.id:
             return None
-        waiting = as_left(engine, unit, stored.run_id)
+        # The messages before the run, so that a cancel is not missed as it moves from one to the other.
+        doomed = unit.latest(lambda connection: any(map(cancels, inbox.undelivered(connection, stored.run_id))))
+        waiting = None if doomed else as_left(engine, unit, stored.run_id)
         if waiting is None or not _will_begin(waiting):
             debounces.save(unit.connection, mine)
             return None
         mine.run_id, mine.latest_at = waiting.id, stored.latest_at or latest_at
         mine.due_at = min(mine.due_at, mine.latest_at or mine.due_at)
         debounces.save(unit.connection, mine)
+        if mine.due_at < stored.due_at:
+            inbox.post(unit.connection, [InboxMessage(waiting.id, InboxKind.RESOURCE_FREE)], run.created_at)
+            unit.after_commit(lambda: delivery.deliver(engine, [mine.run_id]))
         waiting.state, waiting.context, waiting.hidden, waiting.due_at = run.state, run.context, run.hidden, mine.due_at
         return waiting
 

@@ -209,7 +209,7 @@ def publish(engine: Engine, source: str | Event, payload: Any, key: Any, dedupe:
     key = None if key is None else validation.key(key, "An event's key")
     dedupe = None if dedupe is None else validation.key(dedupe, "dedupe")
     what = f"The payload of event {name!r}"
-    definitions = list(engine.registry.flows.values())
+    definitions = engine.registry.known()
     awaited = [event for definition in definitions for event in definition.events if event.name == name]
     if isinstance(source, Event) and source not in awaited:
         awaited.append(source)
@@ -245,7 +245,7 @@ def _renew(engine: Engine, unit: UnitOfWork, token: str) -> int | None:
 @functools.lru_cache(maxsize=256)
 def _warn_of_unawaited(engine: Engine, name: str) -> None:
     """Once for each name. It is no error: a flow that this process has not imported may wait for the event."""
-    definitions = engine.registry.flows.values()
+    definitions = engine.registry.known()
     known = {event.name for definition in definitions for event in definition.events}
     if name in known:
         hint = " Its steps wait for it without a key, so publish it without one."

@@ -29,7 +29,7 @@ from orchestrator_stores.columns import digest
 from orchestrator_stores.engine_state import Debounce
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.runs import checkpoints, lineage, starts
+from orchestrator_stores.runs import checkpoints, debounces, lineage, starts
 from orchestrator_tasks.canvas.reading import is_signature
 
 POLICIES = ("reject", "ignore", "replace", "allow")
@@ -309,6 +309,8 @@ def restart(
         old = view.latest(lambda connection: checkpoints.read(connection, run_id, state=True))
         if old is None:
             raise not_found(run_id)
+        if old.options.debounce and (latest := view.latest(lambda connection: debounces.of_run(connection, run_id))):
+            latest.give_to(old)
         if not old.status.ended and _ended_by_caller(engine, view, [old]):
             raise InvalidTransition(
                 f"Run {old.id} may move on until this transaction ends. Restart it after the commit."

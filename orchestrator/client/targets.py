@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import sqlalchemy as sa
 
 from orchestrator.errors import InvalidTransition
+from orchestrator.machine.operators import phase_to_skip
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import interventions, queries
@@ -45,7 +46,7 @@ class RunTarget:
             return f"has been {word} by {done.actor or 'someone'} in the meantime"
         if self.status not in (None, run.status):
             return f"is no longer {self.status}: it is {run.status}"
-        if self.phase not in (None, run.phase):
+        if self.phase not in (None, phase_to_skip(run)):
             return f"has moved on within {run.step}"
         if self.fence not in (None, run.fence):
             return "has run again since it was chosen"
@@ -75,5 +76,6 @@ def target_for(action: str, run: RunRow, last_entry: int, which: queries.RunFilt
     if action == "wake":
         target = replace(target, visit=run.visit)
     if action == "skip":
-        target = replace(target, visit=run.visit, phase=run.phase)
+        phase = phase_to_skip(run)
+        target = replace(target, visit=run.visit, phase=phase, fence=run.fence if phase is Phase.HANDLE else None)
     return target

@@ -52,6 +52,16 @@ def end_race_if_won(builder: TransitionBuilder) -> None:
     builder.out.cancel_children = CancelRequest(reason=f"It lost the race of its parent {run.id}.").text()
 
 
+def undo_finished_losers(builder: TransitionBuilder, spawned: Sequence[RunRow]) -> None:
+    """After a restart, more children may have finished already than the race has winners."""
+    group = builder.run.related.child_group
+    if group is None or group.winners is None:
+        return
+    winners = set(group.winners)
+    if ids := [child.id for child in spawned if child.child_no not in winners and position.can_be_undone(child)]:
+        _undo(builder, ids)
+
+
 def _add_to_background(run: RunRow, number: int, stuck: int = 0, stuck_ids: Sequence[str] = ()) -> None:
     rest = run.related.background or ChildGroup(parent=run.id, visit=NO_VISIT, total=0, on_error="collect")
     run.related.background = rest.model_copy(

@@ -50,6 +50,7 @@ class TransitionBuilder:
         self.moved = False  # any message or attempt under the old fence is void
         self.arrival: datetime | None = None  # when the next step is due, if its own delay does not say
         self.cancelling: End | None = None  # a cancel that came during the attempt
+        self.has_news = False  # messages that the row does not show have been committed for the run
         self.keeps_ticket = False
         self.wants_events = False  # more keyed events may be owed to the visit
         self.returns_events = False  # the run leaves copies of events unused
@@ -281,10 +282,13 @@ class TransitionBuilder:
     def leave(self, move: Move) -> None:
         """End the visit's waits, then its children, then run its last hook. Calling it again changes where to."""
         run, group, first = self.run, self.run.related.child_group, self.run.control.next_move is None
-        if interruptions.restore(run) and isinstance(move, End):
+        interrupted = interruptions.restore(run)
+        if interrupted and isinstance(move, End):
             self.close_handlers()
         self.stop_waiting()
-        if isinstance(move, End) and move.status is Status.CANCELLED:
+        if isinstance(move, End) and (
+            move.status is Status.CANCELLED or (interrupted and move.status is Status.FAILED)
+        ):
             self.set_aside(exited=False)
         run.control.next_move, run.control.held = move, False
         if group and position.live_children(run):
@@ -302,7 +306,7 @@ class TransitionBuilder:
             self.apply_next_move()
 
     def set_aside(self, *, exited: bool) -> None:
-        """Note where a completed step was leading, as a cancel overrides that. A restart goes on from there."""
+        """Note where a completed step was leading, as a cancel or a handler overrides that, for a restart."""
         run, move = self.run, self.run.control.next_move
         # The on_exit of a step that spawned may read the results. A restart makes that spawn again, and so runs it.
         if move and not position.is_ending(run) and (exited or not position.spawned_here(run)):
@@ -363,7 +367,7 @@ class TransitionBuilder:
         if run.entered_at:
             self.notify("step_left")
         ends = isinstance(move, End) or (isinstance(move, Next) and not (spec and spec.next))
-        if ends and position.handlers_listen(run) and position.for_handlers(run):
+        if ends and position.handlers_listen(run) and (self.has_news or position.for_handlers(run)):
             # What has been accepted for a handler is handled before the run ends.
             run.control.next_move = move
             self.forget_entry()

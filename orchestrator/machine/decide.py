@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from datetime import datetime
 from typing import assert_never
 
 from orchestrator.authoring.definition import Definition
-from orchestrator.machine import branches, failures, handlers, inbox, inputs, operators, position, results
-from orchestrator.machine.builder import HELD_REASON, TransitionBuilder, earliest
-from orchestrator.machine.payloads import Successor, replacement
+from orchestrator.machine import beginning, branches, failures, handlers, inbox, inputs, operators, position, results
+from orchestrator.machine.builder import TransitionBuilder, earliest
 from orchestrator.machine.routing import Rules, schedule_message
 from orchestrator_stores.engine_state import NEXT, End, Goto, PauseRequest
-from orchestrator_stores.enums import HookName, InboxKind, Outcome, Phase, Status
+from orchestrator_stores.enums import HookName, Outcome, Phase, Status
 from orchestrator_stores.records import RunRow, Transition
-
-DEBOUNCE_REASON = "Waiting for its starts to stop. It begins with the state of the latest."
 
 
 def decide(
@@ -26,13 +22,16 @@ def decide(
     definition: Definition | None,
     output: inputs.AttemptOutput | None = None,
     arrival: datetime | None = None,
+    *,
+    has_news: bool = False,
 ) -> Transition:
     """Raises `InvalidTransition` for an operator's action that makes no sense.
 
-    `arrival` is what the next step's delay function gave, if the caller has asked it.
+    `arrival` is what the next step's delay function gave, if the caller has asked it. With `has_news`, messages are
+    still to be delivered, and the run waits for them before it ends.
     """
     builder = TransitionBuilder(run, now, rules, definition)
-    builder.arrival = arrival
+    builder.arrival, builder.has_news = arrival, has_news
     builder.take_new_signals()
     if run.wait.handled or (definition and definition.handlers):
         handlers.learn_names(builder, definition.handlers if definition else ())
@@ -50,33 +49,6 @@ def decide(
         _end_attempt(builder, happened, output)
     handlers.interrupt_if_due(builder, yielded=isinstance(happened, inputs.Yielded))
     return builder.finish()
-
-
-def first(run: RunRow, now: datetime, rules: Rules, definition: Definition, arrival: datetime | None = None) -> RunRow:
-    """A new run's first position. Its `due_at` is when its first step's own delay begins."""
-    builder = TransitionBuilder(run, now, rules, definition)
-    builder.arrival = arrival
-    builder.run.wait.handled = tuple(sorted(definition.handlers))
-    builder.run.control.unprepared = definition.described or run.options.debounce is not None
-    if run.control.held or run.wanted_key or builder.run.control.unprepared:
-        builder.run.wait.tick_at = run.due_at
-    if run.options.debounce:
-        builder.begin(Phase.ACQUIRE_KEY)
-        builder.ready(run.due_at, DEBOUNCE_REASON)
-    elif run.control.held:
-        builder.wait(None, HELD_REASON)
-    elif run.wanted_key:
-        builder.begin(Phase.ACQUIRE_KEY)
-        builder.wait(None, "Waiting for the run that it replaces to end.")
-    elif run.phase is Phase.LEAVE:
-        builder.ready()
-    elif run.phase is Phase.TICK:
-        builder.arrived(now)
-    elif builder.run.control.unprepared:
-        builder.start_after_hold()
-    else:
-        builder.arrive(run.due_at or now)
-    return builder.finish().run
 
 
 def claim_next_step(transition: Transition, now: datetime, rules: Rules, task_id: str, limit: float | None) -> None:
@@ -138,7 +110,7 @@ def _apply_report(
         case inputs.ChildrenToUndo():
             branches.undo_children(builder, report)
         case inputs.StartsGoOn(until):
-            builder.ready(until, DEBOUNCE_REASON)
+            beginning.starts_go_on(builder, until)
         case inputs.Respawned(spawn, deadline_at):
             run.deadline_at = deadline_at
             results.apply(builder, spawn, None)
@@ -164,7 +136,7 @@ def _apply_report(
             run.cleanup.compensated |= bool(compensations)
             builder.compensate_next()
         case inputs.KeyChecked(others):
-            _key_checked(builder, others)
+            beginning.key_checked(builder, others)
         case inputs.Raised():
             failures.raised(builder, report)
         case inputs.NeedsOperator():
@@ -266,21 +238,3 @@ def _no_code_due(builder: TransitionBuilder) -> None:
     else:
         run.attempts.failures, run.error_type = 0, None
         builder.schedule_next()
-
-
-def _key_checked(builder: TransitionBuilder, others: Sequence[str]) -> None:
-    run, debounce = builder.run, builder.run.options.debounce
-    if not others:
-        run.wanted_key = run.options.debounce = None
-        builder.start_after_hold()
-    elif others[-1] > run.id and debounce is None:
-        builder.leave(End(status=Status.CANCELLED, reason=f"Replaced by run {others[-1]}."))
-    elif run.attempts.woken_while_running:
-        builder.ready()
-    elif debounce and not debounce.replaces:
-        for other in others:
-            builder.post(other, InboxKind.AWAIT_END, Successor(successor=run.id))
-        builder.wait(None, f"Waiting for run {others[0]}, which has its hero or key, to end.")
-    else:
-        builder.out.messages += [replacement(other, run.id) for other in others]
-        builder.wait(None, f"Waiting for run {others[0]}, which it replaces, to end.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from orchestrator.authoring.options import Retry
 from orchestrator.machine import handlers, inputs, position
 from orchestrator.machine.builder import TransitionBuilder
-from orchestrator.machine.next_action import Code, next_action, pending_hook
+from orchestrator.machine.next_action import may_be_reminding, pending_hook
 from orchestrator_stores.engine_state import NEXT, End
 from orchestrator_stores.enums import HookName, LossKind, Outcome, Phase, Status
 
@@ -41,7 +41,7 @@ def raised(builder: TransitionBuilder, report: inputs.Raised) -> None:
         if retry.then != "skip" and not position.is_ending(run):
             run.control.next_move = given_up
         builder.apply_next_move()
-    elif retry.then == "skip" and run.phase is Phase.HANDLE:
+    elif run.phase is Phase.HANDLE and (retry.then == "skip" or position.is_ending(run)):
         handlers.skip(builder)
     elif retry.then == "skip" and hook is HookName.AFTER:
         builder.after_hook(hook)
@@ -68,9 +68,12 @@ def code_missing(builder: TransitionBuilder, report: inputs.CodeMissing) -> None
     waited = (builder.now - attempts.code_missing_since).total_seconds()
     if report.hopeless or waited >= builder.rules.settings.unknown_code_patience:
         builder.record_attempt(Outcome.PAUSED, HookName.LOAD, detail=report.what)
-        builder.ready()
         remedy = "It resumes when a worker with that code starts; or resume it at a step, or cancel it."
-        builder.pause(f"{report.what} {remedy}", position.UNKNOWN_CODE)
+        if builder.run.control.interrupted and not report.of_handler:
+            handlers.pause_at_step(builder, f"{report.what} {remedy}", position.UNKNOWN_CODE)
+        else:
+            builder.ready()
+            builder.pause(f"{report.what} {remedy}", position.UNKNOWN_CODE)
         attempts.code_missing_since = None
     else:
         again = builder.later(min(0.5 + waited / 10, 10))
@@ -83,7 +86,7 @@ def lost(builder: TransitionBuilder, report: inputs.Lost) -> None:
     run, attempts, spec, kind = builder.run, builder.run.attempts, builder.spec, LossKind(report.outcome)
     error = inputs.ErrorInfo("StepTimeout" if kind is LossKind.TIMEOUT else "WorkerLost", report.why)
     # From the row alone, since the lost worker may have had other code than this process.
-    if next_action(run, None, run.claimed_at or builder.now) is Code.RUN_REMINDER:
+    if may_be_reminding(run, run.claimed_at or builder.now):
         run.phase = Phase.REMIND
     hook = pending_hook(run)
     builder.record_attempt(Outcome(report.outcome), hook, error)

@@ -50,7 +50,8 @@ def interrupt_if_due(builder: TransitionBuilder, *, yielded: bool) -> None:
         return
     names, keeps_ticket = position.for_handlers(run), builder.keeps_ticket
     run.control.interrupted = interruptions.position_of(run)
-    if len(names) == 1:
+    # Without the code, the message is sent as the step's would be. A worker then finds its handler and sends it anew.
+    if len(names) == 1 and builder.definition and names[0] in builder.definition.handlers:
         interruptions.update(run, name=names[0])
     builder.begin_now(Phase.HANDLE)
     builder.keeps_ticket = keeps_ticket
@@ -66,6 +67,22 @@ def go_back(builder: TransitionBuilder) -> None:
         builder.schedule_next()
         if run.status is Status.WAITING and run.phase is Phase.TICK:
             run.reason = saved.reason
+
+
+def pause_at_step(builder: TransitionBuilder, reason: str, error_type: str | None = None) -> None:
+    """Pause an interrupted run where it was before that, with its times."""
+    run, saved = builder.run, interruptions.restore(builder.run)
+    assert saved is not None
+    run.status, run.due_at = saved.status, saved.due_at
+    builder.pause(reason, error_type)
+
+
+def listen_again(builder: TransitionBuilder) -> None:
+    """For a run that goes on after all, though a handler had finished it."""
+    run = builder.run
+    if run.wait.handlers_closed:
+        run.wait.handlers_closed = False
+        run.handler_digest = run.handler_digest and position.OUTDATED
 
 
 def found(builder: TransitionBuilder, message: InboxMessage) -> None:
@@ -93,10 +110,7 @@ def returned(builder: TransitionBuilder, report: Returned, output: AttemptOutput
     record(builder, report, output)
     use(builder, message, output.reply if output else None)
     if result.kind == "pause":
-        saved = interruptions.restore(run)
-        assert saved is not None
-        run.status, run.due_at = saved.status, saved.due_at
-        builder.pause(result.reason or "Paused by its own handler.")
+        pause_at_step(builder, result.reason or "Paused by its own handler.")
     elif result.kind == "done" or position.is_ending(run):
         go_back(builder)
     elif result.kind == "goto":

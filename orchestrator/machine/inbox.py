@@ -9,7 +9,7 @@ from typing import get_args
 
 from orchestrator import redaction
 from orchestrator.authoring.payloads import hidden_in
-from orchestrator.machine import branches, handlers, inputs, operators, position, undoing
+from orchestrator.machine import beginning, branches, handlers, inputs, operators, position, undoing
 from orchestrator.machine.builder import TransitionBuilder
 from orchestrator.machine.payloads import ActionRequest, CancelRequest, ChildUpdate, Successor, UndoRequest
 from orchestrator_stores.engine_state import End
@@ -25,7 +25,9 @@ def action_message(run: RunRow, action: inputs.Action) -> InboxMessage:
     if isinstance(action, inputs.Wake):
         request = ActionRequest(options=request.options, visit=run.visit)
     elif isinstance(action, inputs.Skip):
-        request = ActionRequest(options=request.options, visit=run.visit, phase=run.phase)
+        phase = operators.phase_to_skip(run)
+        fence = run.fence if phase is Phase.HANDLE else None  # not a later message
+        request = ActionRequest(options=request.options, visit=run.visit, phase=phase, fence=fence)
     elif isinstance(action, inputs.Resume) and run.control.paused_from is PausedFrom.ATTEMPT:
         # Not a later pause, which may be at a step that must never run twice.
         request = ActionRequest(options=request.options, fence=run.fence)
@@ -35,6 +37,10 @@ def action_message(run: RunRow, action: inputs.Action) -> InboxMessage:
 def needs_state(message: InboxMessage) -> bool:
     """True if the message can only be delivered to a row that was read with its state."""
     return message.kind is InboxKind.UNDO or (message.kind is InboxKind.ACTION and message.name == "patch")
+
+
+def cancels(message: InboxMessage) -> bool:
+    return message.kind is InboxKind.CANCEL or (message.kind is InboxKind.ACTION and message.name == "cancel")
 
 
 def answers_for_pruned_run(messages: Sequence[InboxMessage]) -> list[InboxMessage]:
@@ -71,7 +77,9 @@ def deliver(builder: TransitionBuilder, messages: Sequence[InboxMessage]) -> Non
             continue
         elif message.kind is InboxKind.CHILD:
             branches.count(builder, ChildUpdate.of(message))
-        elif message.kind is InboxKind.RESOURCE_FREE and (run.ticket or run.phase is Phase.ACQUIRE_KEY):
+        elif message.kind is InboxKind.RESOURCE_FREE and run.phase is Phase.ACQUIRE_KEY:
+            beginning.look_again(builder)
+        elif message.kind is InboxKind.RESOURCE_FREE and run.ticket:
             builder.wake()
         elif message.kind is InboxKind.START_CHILD and run.control.held:
             _start_child(builder)
@@ -106,6 +114,8 @@ def _masked_payload(builder: TransitionBuilder, message: InboxMessage) -> str | 
     hidden = hidden_in(message.payload_info)
     if message.payload is None or not (names or hidden):
         return message.payload
+    if message.name in names:
+        return json.dumps(redaction.MASK)
     payload = json.loads(message.payload)
     texts = redaction.spelt_out({*hidden, *redaction.values_under(names, payload)})
     return json.dumps(redaction.mask(payload, names, texts))
@@ -133,7 +143,7 @@ def _action(builder: TransitionBuilder, message: InboxMessage) -> None:
     run, request = builder.run, ActionRequest.of(message)
     action = _ACTIONS[message.name](**request.options)
     reason = operators.refusal(run, action, builder.spec)
-    expected = ((request.visit, run.visit), (request.phase, run.phase), (request.fence, run.fence))
+    expected = ((request.visit, run.visit), (request.phase, operators.phase_to_skip(run)), (request.fence, run.fence))
     if any(wanted not in (None, found) for wanted, found in expected):
         reason = f"The run had moved on by the time that this {message.name} was committed."
     if reason:

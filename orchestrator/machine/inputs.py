@@ -178,6 +178,7 @@ class CodeMissing:
 
     what: str
     hopeless: bool = False
+    of_handler: bool = False  # all that it lacks is the handler of the message in hand
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,7 +36,8 @@ def missing_code(definition: Definition | None, run: RunRow) -> CodeMissing | No
             return CodeMissing(f"A worker's {run.flow} has no step {step!r}; if it was renamed, say so with `was`.")
     handled = run.control.interrupted.name if run.control.interrupted else None
     if handled and action is Code.RUN_HANDLER and handled not in definition.handlers:
-        return CodeMissing(f"A worker's {run.flow} has no handler for {handled!r}, which this run has received.")
+        what = f"A worker's {run.flow} has no handler for {handled!r}, which this run has received."
+        return CodeMissing(what, of_handler=True)
     if name := _unexpected_signal(definition, run):
         return CodeMissing(f"A worker's {run.flow}.{run.step} does not wait for {name!r}, which this run has received.")
     if definition.missing and (what_else := definition.missing(run)):

@@ -51,10 +51,18 @@ def next_action(run: RunRow, step: StepSpec | None, now: datetime) -> NextAction
     return (
         _without_code(run)
         or _after_loss_or_skip(run, step)
-        or _for_handler(run, step)
+        or _for_handler(run)
         or _around_visit(run, step)
         or _in_visit(run, step, now)
     )
+
+
+def may_be_reminding(run: RunRow, now: datetime) -> bool:
+    """From the row alone. A handler's message does not count, since it may have come after the attempt began."""
+    if run.phase is Phase.HANDLE:
+        return False
+    before_visit = _without_code(run) or _after_loss_or_skip(run, None) or _around_visit(run, None)
+    return before_visit is None and _in_visit(run, None, now) is Code.RUN_REMINDER
 
 
 def pending_hook(run: RunRow) -> HookName | None:
@@ -89,7 +97,7 @@ def _after_loss_or_skip(run: RunRow, step: StepSpec | None) -> Bookkeeping | Non
     return None
 
 
-def _for_handler(run: RunRow, handler: StepSpec | None) -> NextAction | None:
+def _for_handler(run: RunRow) -> NextAction | None:
     interrupted = run.control.interrupted
     if interrupted is None:
         return (
@@ -97,9 +105,7 @@ def _for_handler(run: RunRow, handler: StepSpec | None) -> NextAction | None:
         )
     if not position.for_handlers(run):
         return Code.PREPARE
-    # A process without the code has sent this attempt with the timeout of the step.
-    misrouted = handler is not None and handler.timeout not in (None, run.timeout)
-    if interrupted.name is None or interrupted.skipped or misrouted:
+    if interrupted.name is None or interrupted.skipped:
         return Bookkeeping.FIND_MESSAGE
     return Code.RUN_HANDLER
 

@@ -26,7 +26,7 @@ def refusal(run: RunRow, action: Action, spec: StepSpec | None) -> str | None:
         name = type(action).__name__.lower()
         return f"Cannot {name} run {run.id}: it has {_ENDED[run.status]}. Use restart for a new run."
     if run.control.interrupted and isinstance(action, Skip | Wake) and not _is_at_failed_handler(run):
-        run = _uninterrupted(run)
+        run = _uninterrupted(run, isinstance(action, Wake))
     match action:
         case Pause() if run.status is Status.PAUSED:
             return f"Run {run.id} is already paused."
@@ -70,11 +70,17 @@ def _is_at_failed_handler(run: RunRow) -> bool:
     return bool(run.control.interrupted and position.for_handlers(run) and stopped)
 
 
-def _uninterrupted(run: RunRow) -> RunRow:
+def phase_to_skip(run: RunRow) -> Phase:
+    """The work that a skip would give up. Handlers that come and go meanwhile do not change it."""
+    interrupted = run.control.interrupted
+    return interrupted.phase if interrupted and not _is_at_failed_handler(run) else run.phase
+
+
+def _uninterrupted(run: RunRow, even_running: bool) -> RunRow:
     """A copy of the run as it will be after its handlers."""
     copy = run.copy()
     saved = interruptions.restore(copy)
-    if saved and run.status is Status.READY:
+    if saved and (run.status is Status.READY or (even_running and run.status is Status.RUNNING)):
         copy.status, copy.due_at, copy.reason = saved.status, saved.due_at, saved.reason
     return copy
 
@@ -141,6 +147,7 @@ def _resume(builder: TransitionBuilder, action: Resume) -> None:
     if action.step:
         _forget_missing_step(builder)
         run.result = None  # of a finish whose on_exit had not run yet
+        handlers.listen_again(builder)
         builder.leave(Goto(step=action.step))
         return
     run.attempts.failures, run.attempts.crashes, run.error_type = 0, 0, None
@@ -219,9 +226,12 @@ def _wake(builder: TransitionBuilder, action: Wake) -> None:
     if _is_at_failed_handler(run):
         builder.ready(None, run.reason)
         return
-    interruptions.restore(run)
     run.wait.tick_at = None
-    if run.phase is Phase.COMPUTE_DELAY:
+    if saved := run.control.interrupted:  # the handler goes on, and the step is due after it
+        phase = Phase.OPEN_WAIT if saved.phase is Phase.COMPUTE_DELAY else saved.phase
+        interruptions.update(run, phase=phase, due_at=builder.now, reason=None)
+        builder.keeps_ticket = True
+    elif run.phase is Phase.COMPUTE_DELAY:
         builder.arrived(builder.now)
     else:
         builder.ready()

@@ -7,7 +7,7 @@ from datetime import datetime
 from uuid import UUID
 
 from orchestrator.authoring.definition import Definition, StepSpec
-from orchestrator_stores.engine_state import ChildGroup, End
+from orchestrator_stores.engine_state import ChildGroup, End, Goto
 from orchestrator_stores.enums import HookName, Phase, Status
 from orchestrator_stores.records import NO_VISIT, RunRow
 
@@ -103,6 +103,12 @@ def handler_is_due(run: RunRow, definition: Definition | None) -> bool:
     """True if the run must be interrupted: for a handler's message, or to subscribe its handlers anew."""
     if not (for_handlers(run) or handlers_outdated(run, definition)):
         return False
+    return may_be_interrupted(run)
+
+
+def may_be_interrupted(run: RunRow) -> bool:
+    if run.phase is Phase.LEAVE and isinstance(run.control.next_move, Goto):
+        return False  # that calls no code, and a handler could not run at a step that a deploy has removed
     return handlers_listen(run) and run.phase in INTERRUPTIBLE and not run.control.held
 
 

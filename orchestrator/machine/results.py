@@ -133,6 +133,7 @@ def _spawn(builder: TransitionBuilder, report: Returned) -> None:
     run.related.child_group = children.new_group(run, report.children, result)
     run.cleanup.undoes_children |= result.undo
     branches.end_race_if_won(builder)
+    branches.undo_finished_losers(builder, report.children)
     run.wait.listening = False
     if run.restart.carried and (run.restart.carried.step == run.step or respawns(builder.out.before)):
         run.restart.carried = None

@@ -10,7 +10,7 @@ from orchestrator import validation
 from orchestrator.authoring.definition import Definition, NewRun
 from orchestrator.durations import moment
 from orchestrator.errors import InvalidInput
-from orchestrator.machine.decide import first
+from orchestrator.machine.beginning import first
 from orchestrator.runtime import topics
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.publishing import message_for

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 import time
 from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
@@ -223,6 +224,8 @@ class Attempt:
         message = self.active.message = retry_during_outage(read)
         if message is None:
             raise StateError(MISSING_MESSAGE)
+        if message.name in self.secrets.names:
+            self.secrets.add(json.loads(message.payload or "null"))
         adapter = next((wait.adapter for wait in taker.waits if wait.name == message.name), None)
         payload = payloads.load(adapter, message.payload, message.payload_info, self.secrets)
         self.ctx.signal = Received(message.name or "", payload)
@@ -325,7 +328,7 @@ class Attempt:
         state = self.definition.codec.dump(self.state)
         topics = self._topics(keep=self.spec.awaits) if self.run.wait.subscribed else None
         handler_topics = None
-        if self.definition.handler_events or self.run.wait.handler_topics:
+        if (self.definition.handler_events or self.run.wait.handler_topics) and position.handlers_listen(self.run):
             handler_topics = of_handlers(self.definition, self.state, StepMisuse)
         self.transaction.flush()
         if self._late():

@@ -56,7 +56,7 @@ def perform(action: Bookkeeping, database: Database, run: RunRow, definition: De
 def _acquire_key(database: Database, run: RunRow) -> inputs.KeyChecked:
     while run.wanted_key:
         with database.connect() as connection:
-            others = [other.id for other in schema_maps.runs_with_key_of(connection, run) if other.id != run.id]
+            others = [other.id for other in schema_maps.runs_with_key_of(connection, run) if _is_rival(other, run)]
         if others:
             return inputs.KeyChecked(others)
         if checkpoints.take_key(database, run):
@@ -65,13 +65,18 @@ def _acquire_key(database: Database, run: RunRow) -> inputs.KeyChecked:
     return inputs.KeyChecked([])
 
 
+def _is_rival(other: RunRow, run: RunRow) -> bool:
+    """A later start that is still debounced has replaced nobody yet. It deals with this run once it is due."""
+    return other.id != run.id and not (other.id > run.id and other.options.debounce and other.unique_key is None)
+
+
 def _end_debounce(database: Database, run: RunRow) -> inputs.AttemptReport:
     """The run goes on taking starts until it holds its hero or key, so that at most one waits behind a live run."""
     now = database.estimate()
     with database.connect() as connection:
         latest = debounces.of_run(connection, run.id)
-    if latest is None:  # an attempt that was lost has taken it
-        return inputs.KeyChecked([])
+    if latest is None:  # an attempt that was lost has taken it, or a cancel is on its way
+        return inputs.KeyChecked([]) if run.unique_key else _acquire_key(database, run)
     if latest.due_at > now:
         return inputs.StartsGoOn(latest.due_at)
     checked = _acquire_key(database, run)

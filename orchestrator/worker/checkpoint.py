@@ -22,6 +22,7 @@ from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db.outages import cause_of, is_disk_full, refuses_writes
 from orchestrator_stores.enums import HookName
 from orchestrator_stores.errors import DatabaseUnavailable
+from orchestrator_stores.messages import events
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import checkpoints, claims, due
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded
@@ -86,12 +87,20 @@ class Checkpoint:
     def _decide(self, run: RunRow) -> Transition:
         now, rules, definition = self._database.estimate(), self._engine.rules, self._definition
         transition = decide(run, self._report, now, rules, definition, self._output)
+        if transition.run.wait.handlers_closed and not run.wait.handlers_closed and self._has_news(run):
+            transition = decide(run, self._report, now, rules, definition, self._output, has_news=True)
         if self._output is None:
             definition = None
         if definition and (arrival := arrival_of(transition.run, definition, now)):
             transition = decide(run, self._report, now, rules, definition, self._output, arrival)
         self._turn = self._handoff.plan(transition, definition, now)
         return transition
+
+    def _has_news(self, run: RunRow) -> bool:
+        try:
+            return events.has_news(self._database, run)
+        except _INTERRUPTIONS:
+            return True  # the next attempt asks again
 
     def _write(self, transition: Transition) -> bool:
         if self._transaction is None or self._transaction.connection is None:

@@ -22,7 +22,7 @@ from orchestrator.worker.checkpoint import Checkpoint
 from orchestrator.worker.handoff import HandOff
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db.outages import refuses_writes
-from orchestrator_stores.enums import Status
+from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.messages import events
 from orchestrator_stores.records import RunRow, Transition
@@ -135,13 +135,14 @@ class _Execution:
         assert definition is not None
         spec, work = definition.find(run.step), definition.work_of(run)
         action = next_action(run, work, run.claimed_at or self.database.estimate())
+        may_yield = run.phase is Phase.LEAVE or not isinstance(action, Bookkeeping)
+        if may_yield and retry_during_outage(lambda: self._handler_goes_first(run, definition)):
+            return self._commit(run, None, definition, inputs.Yielded())
         if isinstance(action, Bookkeeping):
             report = retry_during_outage(lambda: bookkeeping.perform(action, self.database, run, definition))
             error = bookkeeping.timeout_of(run) if action is Bookkeeping.REPORT_TIMEOUT else None
             return self._commit(run, error, definition, report)
         assert spec is not None and work is not None
-        if retry_during_outage(lambda: self._handler_goes_first(run, definition)):
-            return self._commit(run, None, definition, inputs.Yielded())
         with contextlib.closing(engine.integration.step_transaction(self.database, run, work)) as transaction:
             attempt = Attempt(engine, run, definition, spec, action, transaction, self.step_began)
             report = masking.perform(attempt)
@@ -153,7 +154,7 @@ class _Execution:
 
     def _handler_goes_first(self, run: RunRow, definition: Definition) -> bool:
         """Asked after the claim, so that no step begins once a handler's message is committed, delivered or not."""
-        if not definition.handlers or run.phase not in position.INTERRUPTIBLE or not position.handlers_listen(run):
+        if not (definition.handlers or run.wait.handled) or not position.may_be_interrupted(run):
             return False
         if position.handler_is_due(run, definition):
             return True

@@ -1,11 +1,17 @@
 """`start(..., debounce=, max_wait=)`."""
 
+import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
 
 from orchestrator import Flow, step
 from orchestrator.errors import DuplicateRun, InvalidInput
+from orchestrator.runtime import delivery
+from orchestrator.worker import bookkeeping
 
 
 @pytest.fixture
@@ -114,3 +120,95 @@ def test_starts_from_many_threads_make_one_run(each, flows, index):
 def test_wrong_options_are_refused(h, flows, index, options, error):
     with pytest.raises(InvalidInput, match=error):
         flows.start(index(edit=1), **options)
+
+
+@pytest.mark.parametrize("how", ["replace", "cancel"])
+def test_a_start_does_not_join_a_run_whose_cancel_is_on_its_way(
+    each, flows, index, calls, callers_session, monkeypatch, how
+):
+    doomed = flows.start(index(edit=1), key="doc", debounce=10)
+    with monkeypatch.context() as patch:
+        patch.setattr(delivery, "deliver", lambda *args, **options: None)
+        if how == "replace":
+            flows.start(index(edit=2), key="doc", on_duplicate="replace")
+        else:
+            flows.cancel(doomed.id, session=callers_session)
+            callers_session.commit()
+    flows.start(index(edit=3), key="doc", debounce=10)
+    each.advance(300)
+    assert edits(calls) == ([2, 3] if how == "replace" else [3])
+
+
+def test_a_debounced_start_does_not_replace_a_run_that_waits_for_the_key(h, flows, index, calls):
+    flows.start(index(edit=1), key="doc")
+    h.drain()
+    flows.start(index(edit=2), key="doc", on_duplicate="replace")
+    flows.start(index(edit=3), key="doc", debounce=10)
+    h.advance(300)
+    assert edits(calls) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("each", ["postgres"], indirect=True)
+def test_a_debounced_run_and_its_replacement_do_not_cancel_each_other(each, flows, index, calls, monkeypatch):
+    acquire = bookkeeping._acquire_key
+
+    def replaced_meanwhile(*args):
+        monkeypatch.undo()
+        flows.start(index(edit=2), key="doc", on_duplicate="replace")
+        return acquire(*args)
+
+    flows.start(index(edit=1), key="doc", debounce=10, on_duplicate="replace")
+    monkeypatch.setattr(bookkeeping, "_acquire_key", replaced_meanwhile)
+    each.advance(20)
+    assert edits(calls) == [2]
+
+
+def test_a_restart_of_a_run_that_never_began_has_the_latest_start(h, flows, index, calls):
+    for edit in (1, 2):
+        run = flows.start(index(edit=edit), key="doc", debounce=10, context={"by": edit})
+    flows.cancel(run.id)
+    h.drain()
+    flows.restart(run.id)
+    h.drain()
+    assert calls == [(2, {"by": 2})]
+
+
+def test_a_shorter_debounce_brings_the_run_forward(each, flows, index, calls):
+    flows.start(index(edit=1), key="doc", debounce=600)
+    flows.start(index(edit=2), key="doc", debounce=5)
+    each.advance(4)
+    assert calls == []
+    each.advance(1)
+    assert edits(calls) == [2]
+
+
+@pytest.mark.parametrize("each", ["postgres", "mysql"], indirect=True)
+@pytest.mark.parametrize("policy", ["reject", "allow"])
+def test_the_last_start_is_kept_while_runs_begin_and_callers_roll_back(each, flows, calls, policy):
+    @flows.register
+    class Count(Flow):
+        edit: int
+
+        @step
+        def read(self, ctx):
+            calls.append((ctx.run_id, self.edit))
+
+    bind, committed, edit_numbers = sa.create_engine(flows.engine.database.url), [], itertools.count()
+
+    def start_often():
+        for _ in range(15):
+            edit = next(edit_numbers)
+            with Session(bind) as session:
+                run = flows.start(Count(edit=edit), key="doc", debounce=0, on_duplicate=policy, session=session)
+                if edit % 3:
+                    committed.append((run.id, edit))  # in order, since the transaction holds the key
+                    session.commit()
+
+    with ThreadPoolExecutor(4) as pool:
+        starters = [pool.submit(start_often) for _ in range(4)]
+        while not all(starter.done() for starter in starters):
+            each.tick()
+    bind.dispose()
+    assert [starter.exception() for starter in starters] == [None] * 4
+    each.advance(60)
+    assert sorted(calls) == sorted(dict(committed).items())

@@ -289,7 +289,6 @@ def test_it_joins_the_callers_transaction_and_a_sweeper_completes_it(flows, each
     assert holding(MARK, dump()) == holding("erasures", dump()) == []
 
 
-@pytest.mark.parametrize("each", ["postgres"], indirect=True)
 def test_a_tenants_session_erases_only_its_own_runs_and_events(flows, each, Pay, dump):
     bind = sa.create_engine(flows.engine.database.url)
     tenants = {name: Session(bind.execution_options(schema_translate_map={"tenant": name})) for name in ("a", "b")}

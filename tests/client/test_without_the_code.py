@@ -127,7 +127,6 @@ def test_wrong_names_and_payloads_are_refused(web, h):
     assert web.get(run.id).status == "finished"
 
 
-@pytest.mark.xfail(strict=True, reason="publish checks only this process's own flows")
 def test_a_wrong_event_is_refused(web):
     with pytest.raises(StateError, match="ok: Input should be a valid boolean"):
         web.publish("signed", {"ok": "perhaps"}, key="A")

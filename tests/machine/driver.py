@@ -5,7 +5,8 @@ from datetime import UTC, datetime, timedelta
 from orchestrator.authoring.bounds import Bounds
 from orchestrator.authoring.compiler import compile_flow
 from orchestrator.machine import inputs
-from orchestrator.machine.decide import decide, first
+from orchestrator.machine.beginning import first
+from orchestrator.machine.decide import decide
 from orchestrator.machine.next_action import next_action
 from orchestrator.machine.routing import Rules
 from orchestrator.settings import Settings

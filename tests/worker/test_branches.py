@@ -269,3 +269,19 @@ def test_a_restart_of_a_failed_race_keeps_names_and_finished_children(h, flows, 
     run = h.speedrun(flows.start(Racer()).id)
     assert h.speedrun(flows.restart(run.id).id).result == {"A": "a", "B": "b"}
     assert calls == ["a", "b", "b"]
+
+
+def test_a_restart_undoes_a_loser_that_finished_as_its_parent_was_forced_to_end(
+    h, flows, booking, parent, calls, monkeypatch
+):
+    run = parent([booking(name="a", after=1), booking(name="b", after=1)], until=1)
+    h.drain()
+    with monkeypatch.context() as patch:
+        patch.setattr("orchestrator.runtime.delivery.deliver", lambda *args, **options: None)
+        h.jump(1)
+        while h.messages:
+            h.deliver(h._queue.pop(0)[2])
+        flows.cancel(run.id, force=True)
+    h.drain()
+    assert h.speedrun(flows.restart(run.id).id).result == {"got": ["a"]}
+    assert named(calls, "undo") == ["b"]

@@ -29,6 +29,10 @@ class LatestStart:
     due_at: datetime
     latest_at: datetime | None
 
+    def give_to(self, run: RunRow) -> None:
+        for name in _TAKEN:
+            setattr(run, name, getattr(self, name))
+
 
 def lock(connection: sa.Connection, first: LatestStart) -> LatestStart:
     """The row with this token, locked. `first` is stored if there is none."""
@@ -63,7 +67,5 @@ def take(database: Database, run: RunRow, token: str, now: datetime) -> datetime
             runs.update().where(runs.c.id == run.id, runs.c.fence == run.fence).values(values)
         ).rowcount:
             connection.execute(debounces.delete().where(mine))
-        # Before the commit, whose answer may be lost.
-        for name, value in values.items():
-            setattr(run, name, value)
+        start.give_to(run)  # before the commit, whose answer may be lost
     return None

@@ -67,7 +67,9 @@ class RunFilter:
         if self.statuses:
             found.append(runs.c.status.in_([str(status) for status in self.statuses]))
         if self.tenant:
-            found.append(sa.or_(sa.cast(runs.c.schema_map, sa.Text) == self.tenant, runs.c.schema_map.is_(None)))
+            # Oracle compares no CLOB, and after a cast MySQL would ignore case, which REPLACE does not.
+            same = sa.func.replace(sa.cast(runs.c.schema_map, sa.String(4000)), self.tenant, "=") == "="
+            found.append(sa.or_(same, runs.c.schema_map.is_(None)))
         if self.changed_since:
             found.append(runs.c.updated_at >= self.changed_since)
         if self.low:
