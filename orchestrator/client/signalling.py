@@ -209,7 +209,9 @@ def publish(engine: Engine, source: str | Event, payload: Any, key: Any, dedupe:
     key = None if key is None else validation.key(key, "An event's key")
     dedupe = None if dedupe is None else validation.key(dedupe, "dedupe")
     what = f"The payload of event {name!r}"
-    definitions = engine.registry.known()
+    definitions = list(engine.registry.flows.values())
+    if not any(event.name == name for definition in definitions for event in definition.events):
+        definitions = engine.registry.known()  # only then, since this may read what the workers have stored
     awaited = [event for definition in definitions for event in definition.events if event.name == name]
     if isinstance(source, Event) and source not in awaited:
         awaited.append(source)
