@@ -87,7 +87,9 @@ def build(broker, database):
             began = time.monotonic()
             for _ in range(self.items):
                 if self.pause:
-                    time.sleep(random.uniform(0.1, 1) * self.pause)  # orchestrator: ignore[ORC001] stands in for real work
+                    time.sleep(
+                        random.uniform(0.1, 1) * self.pause
+                    )  # orchestrator: ignore[ORC001] stands in for real work
                 ctx.emit(time.monotonic())
             return ctx.finish(time.monotonic() - began)
 

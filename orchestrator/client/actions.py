@@ -139,7 +139,9 @@ def available(engine: Engine, run: RunRow) -> list[str]:
 
 def can_wake(run: RunRow, now: datetime) -> bool:
     """True if a wake would bring the run's next attempt forward."""
-    return run.due_at is not None and run.due_at > now and not refusal(run, Wake(), None)
+    saved = run.control.interrupted
+    times = (run.due_at, saved.due_at if saved else None)
+    return any(due is not None and due > now for due in times) and not refusal(run, Wake(), None)
 
 
 def can_patch(engine: Engine, run: RunRow) -> bool:
@@ -165,7 +167,8 @@ def select(engine: Engine, action: str, given: Filters, session: Any = None) -> 
     while True:
         with viewing(engine, session) as view:
             page = queries.page(view.connection, which, _PAGE, after, state=False)
-        newest_first += select_among(engine, action, page, which, session)
+        chosen = [run for run in page if action != "wake" or can_wake(run, engine.database.estimate())]
+        newest_first += select_among(engine, action, chosen, which, session)
         if len(page) < _PAGE:
             return newest_first[::-1]
         after = page[-1].id

@@ -84,6 +84,8 @@ class TransitionBuilder:
         run = self.run
         if error:
             details.update(error=str(error), error_type=error.type, traceback=error.traceback)
+        if hook is HookName.HANDLER and run.control.interrupted and not details.get("detail"):
+            details["detail"] = run.control.interrupted.name
         details.update(tick=run.tick, attempt=run.attempt, worker=run.worker, task_id=run.celery_task_id)
         self.record("attempt", outcome, hook=hook, started_at=run.claimed_at, **details)
 

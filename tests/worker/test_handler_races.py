@@ -204,6 +204,23 @@ def test_a_skip_that_was_chosen_for_the_step_never_drops_a_message(h, flows, fla
         actions.perform(flows.engine, actions.Skip(), target)
 
 
+def test_a_handlers_error_names_its_signal_in_the_history(h, flows, flaky):
+    flows.signal(flaky.id, "poke")
+    h.drain()
+    assert [entry.detail for entry in flows.history(flaky.id) if entry.outcome == "error"] == ["poke"]
+
+
+def test_a_bulk_wake_chooses_only_runs_that_time_holds_back(h, flows, flaky):
+    @flows.register
+    class Prompt(Flow):
+        @step
+        def work(self, ctx): ...
+
+    flows.start(Prompt())
+    flows.signal(flaky.id, "do", ["note"])
+    assert [target.run_id for target in actions.select(flows.engine, "wake", {"step": "work"})] == [flaky.id]
+
+
 class Old(Flow, name="Bill"):
     invoice: int = 7
 
