@@ -13,4 +13,11 @@ def exits_of(definition: Definition, spec: StepSpec) -> Exits:
         return exits_in_source(source, spec)
     if isinstance(source, FlowDescription):
         return next(step.exits for step in (*source.steps, *source.handlers.values()) if step.name == spec.name)
-    return Exits(True, list(source.steps[spec.name].jumps), False, [])  # a pipeline, which knows
+    place = source.steps[spec.name]  # a pipeline, which knows
+    if spec is definition.steps[spec.name]:
+        return Exits(True, list(place.jumps), False, [], races=place.task is not None and place.task.type == "race")
+    # Its handlers are named for the tasks that an event cancels.
+    if place.task.then == "cancel":
+        return Exits(False, [], False, ["cancel"])
+    following = definition.steps[spec.name].next
+    return Exits(False, [following], False, []) if following else Exits(False, [], False, ["finish"])
