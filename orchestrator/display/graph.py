@@ -50,11 +50,8 @@ def graph_of(definition: Definition | None, seen: Iterable[tuple[str, str]] = ()
             for target, why in _ways_out(definition, spec):
                 graph.edges.setdefault((name, target), why)
         for spec in handlers_of(definition):
-            heard = " or ".join(f"{'event ' * isinstance(wait, Event)}{wait.name}" for wait in spec.waits)
-            graph.nodes[node_of(spec)] = Node(
-                title_of(definition, spec.name), (f"on {heard}", "at any step"), branch=True, handler=True
-            )
-            for target, why in _jumps(definition, exits_of(definition, spec), definition.finalizer or END):
+            graph.nodes[node_of(spec)] = _handler_node(definition, spec)
+            for target, why in _jumps(definition, exits_of(definition, spec), definition.finalizer or END, "goto"):
                 graph.edges.setdefault((node_of(spec), target), why)
         for name, place in _places(definition).items():
             if not (place.task or place.closes or any(name in move for move in seen)):
@@ -75,6 +72,12 @@ def handlers_of(definition: Definition) -> list[StepSpec]:
 
 def node_of(handler: StepSpec) -> str:
     return f"@{handler.name}"
+
+
+def _handler_node(definition: Definition, spec: StepSpec) -> Node:
+    heard = " or ".join(f"event {wait.name}" if isinstance(wait, Event) else wait.name for wait in spec.waits)
+    when = "while its task is under way" if _places(definition) else "at any step"
+    return Node(title_of(definition, spec.name), (f"on {heard}", when), branch=True, handler=True)
 
 
 def handled_in(definition: Definition | None, detail: str) -> tuple[str, str | None]:
@@ -116,13 +119,13 @@ def _ways_out(definition: Definition, spec: StepSpec) -> Iterable[tuple[str, str
         yield spec.on_deadline, "deadline"
     if exits.repeats:
         yield spec.name, "repeat"
-    yield from _jumps(definition, exits, end)
+    yield from _jumps(definition, exits, end, "case" if _places(definition) else "goto")
 
 
-def _jumps(definition: Definition, exits: Exits, end: str) -> Iterable[tuple[str, str]]:
+def _jumps(definition: Definition, exits: Exits, end: str, why: str) -> Iterable[tuple[str, str]]:
     for name in exits.jumps:
         if target := definition.find(name):
-            yield target.name, "case" if _places(definition) else "goto"
+            yield target.name, why
     if exits.endings:
         yield end, ", ".join(exits.endings)
 

@@ -31,7 +31,9 @@ def drawing_of(run: RunRow, definition: Definition | None, groups: Sequence[Atte
     graph = graph_of(definition, taken)
     by_step: dict[str, list[AttemptGroup]] = {}
     for group in sorted(groups, key=lambda group: group.last_id):
-        by_step.setdefault(_handler_in(definition, group) or group.step, []).append(group)
+        by_step.setdefault(group.step, []).append(group)
+        if handler := _handler_in(definition, group):
+            by_step.setdefault(handler, []).append(group)
     at_work = definition.handler_of(run) if definition else None
     marks = {}
     for name, node in graph.nodes.items():
@@ -121,10 +123,13 @@ def _mark(run: RunRow, here: bool, groups: Sequence[AttemptGroup], node: Node) -
         return Mark(run.status, run.status + often)
     telling = [group for group in groups if group.hook is None or group.outcome in ("skipped", "deadline")]
     telling = [group for group in telling if group.hook not in _BESIDE_THE_BODY]
+    left_at = [group.last_id for group in groups if group.hook == "handler" and group.outcome in ("goto", *_ENDINGS)]
     groups = [group for group in groups if group.hook != "handler"]
     if not groups:
         return Mark("idle", "not run")
     outcome = (telling or groups)[-1].outcome
+    if outcome == "spawned" and telling and max(left_at, default=0) > telling[-1].last_id:
+        return Mark("skipped", "left early")
     if outcome in COMPLETED and telling:
         return Mark("done", ("race over" if RACE in node.notes else "done") + often)
     if outcome in (*_FAULTS, "failed"):

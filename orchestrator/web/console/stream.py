@@ -29,5 +29,4 @@ async def events(flows: Orchestrator, request: Request) -> Response:
 async def _masked(sent: AsyncIterable[Any]) -> AsyncIterator[Any]:
     """A page shows no password in a URL."""
     async for event in sent:
-        event.data = without_passwords(event.data)
-        yield event
+        yield {**event, "data": without_passwords(event["data"])}

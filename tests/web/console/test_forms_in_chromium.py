@@ -304,7 +304,7 @@ def test_a_signal_is_confirmed_with_its_sender_and_a_late_no_is_given_back(page,
     page.get_by_label("Note").fill("Card 4000056655665556 is known")
     page.reload()
     button(page, "Send approval").click()
-    expect(page.locator("#messages")).to_contain_text("Your approval was sent")
+    expect(page.locator("#answer")).to_contain_text("Your approval was sent")
     entry = page.locator("#timeline li", has_text="Signal approval")
     expect(entry).to_contain_text("by token")
     expect(entry).to_contain_text("Card [redacted] is known")

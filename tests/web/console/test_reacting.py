@@ -6,7 +6,9 @@ import re
 import pytest
 
 from orchestrator import Orchestrator, RunNotFound
+from orchestrator.maintenance.describing import Describer
 from orchestrator.web.console import stream
+from tests.client.test_without_the_code import beside
 from tests.display import reacting
 from tests.web.console.reader import Reader, dialog, hidden, link, listed, section, steps, words
 
@@ -215,3 +217,22 @@ def test_a_read_only_console_offers_and_takes_none_of_it(console, flows, started
             assert reader.get(f"{path}/{part}").url.path == path
             assert reader.post(f"{path}/{part}", data=form | {"force": "on", "field.tries": "3"}).status_code == 403
     assert flows.get(run_id).state["tries"] == 0
+
+
+def test_a_server_without_the_code_signals_handlers_and_patches_on_each_database(flows, each):
+    Describer(flows.engine).store()
+    run_id, story = flows.start(reacting.Dunning()).id, flows.start(reacting.Story()).id
+    each.drain()
+    other, using = beside(flows)
+    with using, Reader(other) as console:
+        path = f"/runs/{run_id}"
+        console.post(path, data=handler_form(console.read(path), "new_card") | {"field.number": "4000"})
+    each.drain()
+    other, using = beside(flows)
+    with using, Reader(other) as console:
+        assert steps(console.read(path))["@change_card"] == "handled 1 message"
+        assert emitted(console.read(f"/runs/{story}")) == ['{"model":"small"}']
+        page = console.read(f"{path}/patch")
+        assert "lacks the flow's code" in words(page) and 'value="4000"' not in page
+        assert console.post(f"{path}/patch", data=filled(page) | {"field.tries": "2"}).status_code == 200
+    assert (flows.get(run_id).state["tries"], flows.get(run_id).state["card"]) == (2, "4000")
