@@ -1,4 +1,4 @@
-"""Recognises flow classes, their steps and the hooks attached to those."""
+"""Recognises flow classes, their steps, the hooks attached to those, and their handlers."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from orchestrator.check.syntax import Scope, argument, is_none, last_name
 from orchestrator.check.values import Pattern, Value
 
 _STEP = Pattern("orchestrator.step{,()}")
-_FLOW = Pattern("orchestrator.Flow")
-_ADDS_NO_STEPS = Pattern("orchestrator.Flow", "builtins.object", "{abc,typing,pydantic}.*")
+_ON = Pattern("orchestrator.on()")
+_FLOW = Pattern("orchestrator.Flow{,[]}")
+_ADDS_NO_STEPS = Pattern("orchestrator.Flow{,[]}", "builtins.object", "{abc,typing,pydantic}.*")
 
 
 @dataclass(eq=False)
 class Step:
-    """One definition of a step, shared by every flow that inherits it."""
+    """One definition of a step, or one `@on` of a handler, shared by every flow that inherits it."""
 
     name: str
     cls: Scope
@@ -48,7 +49,7 @@ class Step:
 
 @dataclass(eq=False)
 class FlowClass:
-    """A subclass of `Flow`, or a mixin that has steps."""
+    """A subclass of `Flow`, or a mixin that has steps or handlers."""
 
     scope: Scope
     lineage: list[Scope]
@@ -65,6 +66,7 @@ class Flows:
         self.names = names
         self._own: dict[Scope, dict[str, Step]] = {}
         self._hooks: dict[Scope, list[tuple[str, str, Scope]]] = {}
+        self._handlers: dict[Scope, list[Step]] = {}
         self._bodies: dict[Scope, Step] = {}
 
     def read(self, cls: Scope) -> FlowClass | None:
@@ -72,7 +74,7 @@ class Flows:
         steps = {name: step for each in reversed(lineage) for name, step in self.own_steps(each).items()}
         unseen = [base for each in lineage for base in self.names.bases(each) if not base.cls]
         is_flow = any(base in _FLOW for base in unseen)
-        if not steps and not is_flow:
+        if not (steps or is_flow or any(map(self.handlers, lineage))):
             return None
         is_complete = is_flow and all(base in _ADDS_NO_STEPS for base in unseen)
         return FlowClass(cls, lineage, list(steps.values()), is_complete)
@@ -104,12 +106,24 @@ class Flows:
         steps = (self._step(method.name, method.outer, method, node) for node in method.decorators)
         return next(filter(None, steps), None)
 
-    def _step(self, name: str, cls: Scope, body: Scope | None, node: ast.expr) -> Step | None:
+    def _step(self, name: str, cls: Scope, body: Scope | None, node: ast.expr, kind: Pattern = _STEP) -> Step | None:
         decorator = self.names.of(node, cls)
-        if decorator not in _STEP:
+        if decorator not in kind:
             return None
         callee = self.names.of(getattr(node, "func", None), cls)
         return Step(name, cls, body, decorator, is_wrapped=bool(callee.node or callee.function))
+
+    def handlers(self, cls: Scope) -> list[Step]:
+        """The handlers that a class body declares."""
+        if cls not in self._handlers:
+            found = (self._step(each.name, cls, each, node, _ON) for each in cls.children for node in each.decorators)
+            self._handlers[cls] = list(filter(None, found))
+        return self._handlers[cls]
+
+    def attached(self, cls: Scope) -> set[Scope]:
+        """The methods of a class body that are hooks or handlers."""
+        handlers = filter(None, (handler.body for handler in self.handlers(cls)))
+        return {*handlers, *(method for _, _, method in self.hooks(cls))}
 
     def hooks(self, cls: Scope) -> list[tuple[str, str, Scope]]:
         """The hooks that a class body attaches: the step's name, the kind of hook, and the method."""

@@ -18,7 +18,7 @@ from orchestrator.check.values import CONTEXT, ORCHESTRATOR, Pattern, Value
 CONDITIONS = {"guard", "skip_if", "cancel_if"}
 _OPTIONS = {"skip_if", "key", "delay", "deadline"}
 QUICK = {*CONDITIONS, *_OPTIONS, "listener"}
-WORKING = {"step", "finalize", *HOOKS} - QUICK
+WORKING = {"step", "handler", "finalize", *HOOKS} - QUICK
 IN_FLOW = (WORKING | QUICK) - {"listener"}
 
 _LISTEN = Pattern(f"{ORCHESTRATOR}.listen")
@@ -29,7 +29,7 @@ _EVENT = Pattern("orchestrator.Event()")
 
 @dataclass(frozen=True)
 class Place:
-    """A function that the engine calls. `kind` is "step", a hook's or an option's name, or as in `QUICK`."""
+    """A function that the engine calls. `kind` is one of `WORKING` or `QUICK`, or "callback"."""
 
     kind: str
     scope: Scope
@@ -48,6 +48,11 @@ class Site:
         through = "" if self.scope is self.place.scope else f" (through {self.scope.name})"
         return self.place.label + through
 
+    def may_be_for_others(self, call: Call) -> bool:
+        """Whether a shared function may make this call only for its other callers, as in `if commit: commit()`."""
+        conditions = (around for around in self.scope.ancestors(call.node) if isinstance(around, ast.If | ast.IfExp))
+        return self.scope is not self.place.scope and any(conditions)
+
 
 class Model:
     """Places are those of the checked files. What they inherit or call may be anywhere in the project."""
@@ -60,6 +65,7 @@ class Model:
         self.scopes = [scope for source in files.checked for scope in source.scopes]
         self.flows = list(filter(None, (self.reader.read(scope) for scope in self.scopes if scope.is_class)))
         self.steps = [step for flow in self.flows for step in self.reader.own_steps(flow.scope).values()]
+        self.handlers = [handler for flow in self.flows for handler in self.reader.handlers(flow.scope)]
         self.flow_classes = dict.fromkeys(cls for flow in self.flows for cls in flow.lineage)
         """The flows and all that they inherit from, whether checked or not."""
         inherited = {cls: [*self._own_places(cls)] for cls in self.flow_classes}
@@ -72,6 +78,7 @@ class Model:
 
     def _own_places(self, cls: Scope) -> Iterator[Place]:
         found = [place for step in self.reader.own_steps(cls).values() for place in self._step_places(step)]
+        found += [place for handler in self.reader.handlers(cls) for place in self._step_places(handler, "handler")]
         for name, kind, method in self.reader.hooks(cls):
             steps = (self.reader.own_steps(each).get(name) for each in self.names.lineage(cls))
             label = f"the {kind} hook {cls.name}.{method.name}"
@@ -90,9 +97,9 @@ class Model:
                 self.names.given.setdefault(parameter, value)
         yield from found
 
-    def _step_places(self, step: Step) -> Iterator[Place]:
+    def _step_places(self, step: Step, noun: str = "step") -> Iterator[Place]:
         if step.body:
-            yield Place("step", step.body, f"the step {step.label}", step)
+            yield Place(noun, step.body, f"the {noun} {step.label}", step)
         given = [(kind, self.option(step, kind)) for kind in ("skip_if", "delay", "deadline")]
         for kind, value in given + [("key", self.names.of(*key)) for key in self.keys(step, _KEYED)]:
             if value.function:
@@ -116,9 +123,17 @@ class Model:
     def option(self, step: Step, name: str) -> Value:
         return self.names.of(step.option(name), step.scope)
 
+    def awaited(self, step: Step) -> Iterator[Value]:
+        """The names, signals and events that a step waits for, or that a handler takes."""
+        given = step.option("wait_for")
+        for node in [given] if given else getattr(step.decorator.node, "args", []):
+            yield from self.names.elements(
+                self.names.of(node.value if isinstance(node, ast.Starred) else node, step.scope)
+            )
+
     def keys(self, step: Step, kinds: Pattern = _EVENT) -> Iterator[tuple[ast.expr, Scope]]:
-        """The `key` of each event that a step waits for, and where it is written."""
-        for made in (*self.names.elements(self.option(step, "wait_for")), self.option(step, "limit")):
+        """The `key` of each event that a step or a handler takes, and where it is written."""
+        for made in (*self.awaited(step), self.option(step, "limit")):
             key = argument(made.node, "key") if isinstance(made.node, ast.Call) else None
             if key and made.scope and made in kinds:
                 yield key, made.scope
@@ -187,7 +202,7 @@ class Model:
         return [flow for flow in complete if flow.scope in registered or stands_alone(flow.scope)]
 
     def entries(self, flow: FlowClass) -> dict[Scope, Step | None]:
-        """The steps and hooks that a flow really has, inherited or not, each with its step."""
+        """The steps, hooks and handlers that a flow really has, inherited or not, each with its step."""
         steps = {step.name: step for step in flow.steps}
         found: dict[Scope, Step | None] = {}
         for step in flow.steps:
@@ -197,10 +212,20 @@ class Model:
         for name, method in [*hooks, ("", "cancel_if"), ("", "finalize")]:
             if body := self.names.attribute(self.names.defined(flow.scope), method).function:
                 found.setdefault(body, steps.get(name))
-        return found
+        return dict.fromkeys(self.handler_bodies(flow)) | found
 
-    def jumps(self, flow: FlowClass, roots: Iterable[Scope], seen: set[Scope]) -> Iterator[tuple[ast.expr, str, Scope]]:
-        """The steps that `ctx.goto` names from these roots, outside `seen`, to which they are added."""
+    def handlers_of(self, flow: FlowClass) -> list[Step]:
+        """A flow's handlers, inherited or not. An `@on` on an override replaces those of what it overrides."""
+        nearest: dict[str, Scope] = {}
+        declared = (handler for cls in flow.lineage for handler in self.reader.handlers(cls))
+        return [each for each in declared if nearest.setdefault(each.name, each.cls) is each.cls]
+
+    def handler_bodies(self, flow: FlowClass) -> list[Scope]:
+        cls = self.names.defined(flow.scope)
+        return list(filter(None, (self.names.attribute(cls, each.name).function for each in self.handlers_of(flow))))
+
+    def context_calls(self, flow: FlowClass, roots: Iterable[Scope], seen: set[Scope], method: str) -> Iterator[Call]:
+        """The calls of one method of `ctx` from these roots, outside `seen`, to which they are added."""
 
         def has_ctx(_: Call, target: Scope) -> bool:
             values = (self.names.variable(target, parameter.arg) for parameter in target.parameters)
@@ -208,9 +233,12 @@ class Model:
 
         for scope, _ in self.graph.reached(dict.fromkeys(roots), has_ctx, flow.scope):
             seen.add(scope)
-            for call in self.graph.made_by(scope):
-                if f"{CONTEXT}.goto" in call.callee.names:
-                    yield from self.steps_named(flow, argument(call.node, "step", 0), scope)
+            yield from (call for call in self.graph.made_by(scope) if f"{CONTEXT}.{method}" in call.callee.names)
+
+    def jumps(self, flow: FlowClass, roots: Iterable[Scope], seen: set[Scope]) -> Iterator[tuple[ast.expr, str, Scope]]:
+        """The steps that those calls of `ctx.goto` name."""
+        for call in self.context_calls(flow, roots, seen, "goto"):
+            yield from self.steps_named(flow, argument(call.node, "step", 0), call.scope)
 
     def steps_named(
         self, flow: FlowClass, written: ast.expr | None, scope: Scope

@@ -13,7 +13,7 @@ CONTEXT = "orchestrator.StepContext()"
 ORCHESTRATOR = "orchestrator.Orchestrator()"
 CLIENT_FACTORIES = ("client", "resource", "with_options", "bind_tools", "with_structured_output")
 
-_SUBMODULE = re.compile(r"^orchestrator(?:\.[a-z_]+)+\.(?=[A-Z]|step$)")
+_SUBMODULE = re.compile(r"^orchestrator(?:\.[a-z_]+)+\.(?=[A-Z]|step$|on$)")
 # Without these bounds, a long chain of assignments would cost the square of its length.
 _MOST_NAMES, _LONGEST_NAME = 8, 200
 

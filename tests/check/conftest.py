@@ -8,7 +8,7 @@ from orchestrator.check.command import check
 
 HEADER = """\
 from celery import Celery
-from orchestrator import Event, Flow, Limit, Orchestrator, Signal, StepContext, step
+from orchestrator import Event, Flow, Limit, Orchestrator, Signal, StepContext, on, step
 app = Celery()
 flows = Orchestrator(app, "sqlite://")
 """

@@ -51,7 +51,7 @@ def test_a_files_name_cannot_forge_a_line(project):
 def test_list_rules_shows_this_projects_levels(project):
     project.configure('ORC004 = "off"\nneeds-approval = ["a"]')
     levels = dict(line.split()[:2] for line in project.run("--list-rules").stdout.splitlines())
-    assert len(levels) == 23
+    assert len(levels) == 28
     assert [levels[f"ORC00{n}"] for n in range(4, 9)] == ["off", "warning", "off", "off", "error"]
 
 

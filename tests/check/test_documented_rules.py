@@ -24,8 +24,8 @@ def write_example(project, rule, side):
         project.write("pyproject.toml", settings)
 
 
-def test_the_21_rules_are_documented_in_order():
-    assert list(ENTRIES) == sorted(RULES) == [f"ORC{number:03}" for number in range(1, 22)]
+def test_the_rules_are_documented_in_order():
+    assert list(ENTRIES) == sorted(RULES) == [f"ORC{number:03}" for number in range(1, 27)]
 
 
 @pytest.mark.parametrize("rule", sorted(RULES))

@@ -13,9 +13,10 @@ from orchestrator.check.names import is_class_variable
 from orchestrator.check.syntax import Scope, argument, last_name, spelling
 from orchestrator.check.values import CLIENT_FACTORIES, CONTEXT, ORCHESTRATOR, Api, Pattern, Value
 
-STARTS = Pattern(f"{ORCHESTRATOR}.{{start,astart,start_many}}")
-CONTROLS = Pattern(f"{ORCHESTRATOR}.{{pause,resume,skip,cancel,restart}}")
-SENDS = Pattern(f"{ORCHESTRATOR}.{{signal,publish}}")
+STARTS = Pattern(f"{ORCHESTRATOR}.{{,a}}{{start,start_many}}")
+CONTROLS = Pattern(f"{ORCHESTRATOR}.{{,a}}{{pause,resume,skip,cancel,restart,wake,patch,erase}}")
+SENDS = Pattern(f"{ORCHESTRATOR}.{{,a}}{{signal,publish}}")
+ASKS = Pattern(f"{ORCHESTRATOR}.{{,a}}ask")
 
 _HTTP = "{requests,httpx,aiohttp,urllib3}{,.Session(),.session(),.*Client(),.ClientSession(),.PoolManager()}"
 _MAIL = "django.core.mail.{send_mail,send_mass_mail,mail_admins,mail_managers,Email*().send}"
@@ -95,6 +96,8 @@ def acts(model: Model, call: Call, writes: Api) -> bool:
     A verb in the name counts only if the result is thrown away: `refund_allowed()` is a question.
     """
     if call.callee in _WRITES or call.callee in CONTROLS or call.method in _ALWAYS_ACTS or uses(call, writes):
+        return True
+    if call.callee in ASKS:
         return True
     if "builtins.open" in call.callee.names:
         return bool(set(model.of(argument(call.node, "mode", 1), call).text or "") & set("wax+"))

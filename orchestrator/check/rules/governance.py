@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from orchestrator.check.calls import Call
 from orchestrator.check.flows import FlowClass, Step
 from orchestrator.check.model import Model
 from orchestrator.check.rules.effects import uses
+from orchestrator.check.rules.paths import leading_onward, may_return_nothing, next_steps
 from orchestrator.check.rules.registry import Hit, Hits, at_call, rule
-from orchestrator.check.syntax import DEFINITIONS, Scope, alternatives, is_none
-from orchestrator.check.values import CONTEXT, Api, Pattern
+from orchestrator.check.syntax import DEFINITIONS, Scope
+from orchestrator.check.values import Api
 
-_GOES_ON = Pattern(f"{CONTEXT}.{{done,skip,spawn}}")
 _WHILE_WAITING = ("guard", "on_enter", "after")
 
 
@@ -125,9 +125,7 @@ def unapproved_action(model: Model) -> Hits:
     methods = [method for cls in model.flow_classes for method in cls.children]
     acting = model.graph.leading_to(lambda scope: any(map(is_marked, model.graph.made_by(scope))), methods)
 
-    onward = model.graph.leading_to(
-        lambda scope: any(call.callee in _GOES_ON for call in model.graph.made_by(scope)), methods
-    )
+    onward = leading_onward(model)
 
     def may_act(call: Call, target: Scope) -> bool:
         return not is_marked(call) and (target in acting or target.outer in model.flow_classes)
@@ -142,7 +140,7 @@ def unapproved_action(model: Model) -> Hits:
 
 
 def _run_without_approval(model: Model, flow: FlowClass, onward: set[Scope]) -> dict[Scope, str]:
-    """The step bodies and hooks that can run although no signal or event has come, each with its step's name.
+    """The bodies, hooks and handlers that can run although no step's wait has ended, each with its step's name.
 
     `onward` are the functions that may give a result that leads to the next step.
     """
@@ -167,20 +165,20 @@ def _waits(step: Step) -> bool:
 def _reachable_without_approval(
     model: Model, flow: FlowClass, entries: dict[Scope, Step | None], onward: set[Scope]
 ) -> set[Step]:
-    """The steps that a run can enter before any signal or event has woken it."""
+    """The steps that a run can enter before a signal or an event has ended a step's wait."""
     steps = {step.name: step for step in flow.steps}
-    following: dict[Step | None, Step | None] = {}
-    upcoming = None
-    for step in reversed(flow.steps):
-        following[step] = upcoming
-        upcoming = upcoming if getattr(step.option("branch"), "value", None) is True else step
+    following = next_steps(flow)
     scopes = defaultdict(list)
     for scope, owner in entries.items():
         scopes[owner].append(scope)
     while_waiting = _hooks(model, flow, *_WHILE_WAITING)
     found: set[Step] = set()
     seen: set[Scope] = set()
-    pending = [upcoming]
+    # A handler runs at any step, so its jumps pass every wait.
+    pending = [
+        following[None],
+        *(steps.get(name) for _, name, _ in model.jumps(flow, model.handler_bodies(flow), seen)),
+    ]
     while pending:
         current = pending.pop()
         if not current or current in found:
@@ -192,32 +190,7 @@ def _reachable_without_approval(
             *model.steps_named(flow, current.option("on_deadline"), current.scope),
         ]
         pending += [steps.get(name) for _, name, _ in named]
-        falls_through = not _waits(current) and (not current.body or _may_return_nothing(current.body))
+        falls_through = not _waits(current) and (not current.body or may_return_nothing(current.body))
         if falls_through or current.option("skip_if") or not onward.isdisjoint(running):
             pending.append(following[current])
     return found
-
-
-def _may_return_nothing(body: Scope) -> bool:
-    if any(is_none(node) for value in body.returned for node in alternatives(value)):
-        return True
-    return any(not node.value for node in body.find(ast.Return)) or _has_open_end(body.body)
-
-
-def _has_open_end(block: Sequence[ast.AST]) -> bool:
-    pending = [block]
-    while pending:
-        match next(reversed(pending.pop()), None):
-            case ast.Return() | ast.Raise() | ast.While(test=ast.Constant(value=True)):
-                pass
-            case ast.If(body=body, orelse=orelse):
-                pending += [body, orelse]
-            case ast.With(body=body) | ast.AsyncWith(body=body):
-                pending.append(body)
-            case ast.Try(body=body, orelse=orelse, handlers=handlers):
-                pending += [orelse or body, *(handler.body for handler in handlers)]
-            case ast.Match(cases=cases):
-                pending += [case.body for case in cases]
-            case _:
-                return True
-    return False

@@ -90,10 +90,6 @@ def connecting_a_signal(model: Model) -> Hits:
 @rule("ORC021", "error", "ctx.session committed or rolled back in a step")
 def committing(model: Model) -> Hits:
     for site, call in model.calls(IN_FLOW, deep=True):
-        # A shared function may commit only for its other callers, as in `if commit: session.commit()`.
-        is_optional = site.scope is not site.place.scope and any(
-            isinstance(around, ast.If) for around in site.scope.ancestors(call.node)
-        )
-        if call.callee in _ENDS_TRANSACTION and not is_optional:
+        if call.callee in _ENDS_TRANSACTION and not site.may_be_for_others(call):
             remedy = "Remove it; flush() gives you generated ids, and raising rolls back."
             yield at_call(call, f"raises in {site}: the engine commits ctx.session with the checkpoint. {remedy}")

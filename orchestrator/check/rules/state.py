@@ -57,7 +57,7 @@ def _is_transactional(model: Model, call: Call) -> bool:
 
 @rule("ORC014", "warning", "Business data in context=, or a write to ctx.context")
 def misused_context(model: Model) -> Hits:
-    for call in model.calls_named("start", "astart", "start_many"):
+    for call in model.calls_named("start", "astart", "start_many", "astart_many"):
         if call.callee not in STARTS:
             continue
         for name, node, scope in _context_keys(model, call):
@@ -128,7 +128,8 @@ def effect_in_condition(model: Model) -> Hits:
     remedy = "which may run any number of times. Move it to a step or an on_enter hook."
     for site in model.sites(CONDITIONS):
         for call in model.graph.made_by(site.scope):
-            if acts(model, call, writes) or joins_checkpoint(model, call) or is_orm_write(call):
+            emits = f"{CONTEXT}.emit" in call.callee.names
+            if emits or acts(model, call, writes) or joins_checkpoint(model, call) or is_orm_write(call):
                 yield at_call(call, f"is a side effect in {site}, {remedy}")
         for change in changes(site.scope):
             owner = change.changed

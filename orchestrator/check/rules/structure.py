@@ -27,7 +27,7 @@ def _possible_steps(model: Model, flow: FlowClass) -> set[str]:
     """The steps, and what may be one: a decorator or a factory of the project's own can hide `step`."""
     found = {step.name for step in flow.steps}
     for cls in flow.lineage:
-        hooks = {method for _, _, method in model.reader.hooks(cls)}
+        hooks = model.reader.attached(cls)
         found.update(method.name for method in cls.children if method.decorators and method not in hooks)
         assigned = [node for node in cls.body if isinstance(node, ast.Assign)]
         found.update(last_name(node.targets[0]) for node in assigned if not isinstance(node.value, ast.Constant))
@@ -68,7 +68,7 @@ def _redefinitions(model: Model, cls: Scope) -> Hits:
     """Definitions under an `if` are left out, since they may be alternatives."""
     unconditional = set(cls.body)
     names = {method.name for method in cls.children if model.reader.decorated(method)}
-    for name in names | {method.name for _, _, method in model.reader.hooks(cls)}:
+    for name in names | {method.name for method in model.reader.attached(cls)}:
         nodes = [node for node in cls.bindings[name] if _statement(node, cls) in unconditional]
         for node in nodes[1:]:
             message = f"{cls.name}.{name} is also defined on line {getattr(nodes[0], 'lineno', 0)}"
@@ -80,10 +80,10 @@ def _statement(binding: ast.AST, cls: Scope) -> ast.AST:
 
 
 def _hidden_steps(model: Model, flow: FlowClass) -> Hits:
-    """A plain method or a hook with the name of an inherited step."""
+    """A plain method, a hook or a handler with the name of an inherited step."""
     cls = flow.scope
     inherited = {step.name: step for step in flow.steps if step.cls is not cls}
-    hooks = {method for _, _, method in model.reader.hooks(cls)}
+    hooks = model.reader.attached(cls)
     for method in cls.children:
         if method.name in inherited and (method in hooks or not method.decorators):
             message = f"{method.qualname} hides the step {inherited[method.name].label}."

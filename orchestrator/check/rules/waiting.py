@@ -35,7 +35,7 @@ def endless_polling(model: Model) -> Hits:
     def lacks_deadline(place: Place) -> bool:
         return place.step is not None and not place.step.may_have("deadline")
 
-    for site, call in model.calls(IN_FLOW, lacks_deadline, deep=True):
+    for site, call in model.calls(IN_FLOW - {"handler"}, lacks_deadline, deep=True):
         if f"{CONTEXT}.stay" in call.callee.names:
             yield at_call(call, f"can keep {site} polling forever. Add @step(deadline=...).")
 
@@ -66,7 +66,7 @@ def unstable_wait(model: Model) -> Hits:
 
     seen: set[Hashable] = set()
     remedy = "Save the value in a field in an earlier step, and read that field."
-    for step in model.steps:
+    for step in (*model.steps, *model.handlers):
         pending: list[tuple[ast.AST, Scope, str]] = [(*key, "event key") for key in model.keys(step)]
         if deadline := step.option("deadline"):
             pending.append((deadline, step.scope, "deadline"))
