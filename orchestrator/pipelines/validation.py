@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from orchestrator.pipelines.language.model import (
     ENGINE_TASKS,
     STAGES,
     BaseTask,
+    Cancellable,
     Case,
     CeleryTask,
     Each,
@@ -31,12 +33,13 @@ from orchestrator.pipelines.language.model import (
     Input,
     Node,
     Pipeline,
+    Race,
     StepTask,
     keys_of,
 )
 from orchestrator.pipelines.language.reading import Document, read_yaml
 from orchestrator.pipelines.limits import DEFAULT_LIMITS, Limits
-from orchestrator.pipelines.values import as_list, member_keys, shown, texts_under
+from orchestrator.pipelines.values import as_integer, as_list, member_keys, shown, texts_under
 from orchestrator.pipelines.variables import branches_of, warn_of_unknown_variables
 
 _TAKE_NAME = "x-types-that-take-name"
@@ -186,6 +189,10 @@ class _Inspector:
             self.default(written)
         elif model is CeleryTask and not self.stored:
             self.celery_task(written)
+        elif model is Race:
+            self.winners(written)
+        elif model is Cancellable and written.get("key", "") is None:
+            self.fault(written, "key", "'key' is empty. Give it a value, or remove it to take the event without a key.")
         elif model is Each and known.get("itemVar", "item") == known.get("itemIndex", "itemIndex"):
             self.fault(written, "itemVar", "'itemVar' and 'itemIndex' need different names.")
         return known
@@ -244,8 +251,18 @@ class _Inspector:
             except TaskRefused as error:
                 self.fault(written, "task", str(error))
 
+    def winners(self, written: dict[str, Any]) -> None:
+        branches = written.get("branches")
+        with suppress(ValueError):  # the model reports what is no number
+            wanted = as_integer(written.get("winners") or 1)
+            if isinstance(branches, list) and 0 < len(branches) < wanted:
+                message = f"'winners' is {wanted}, so the race needs that many branches, and it has {len(branches)}."
+                self.fault(written, "winners", f"{message} Lower it, or add a branch.")
+
     def finalize(self, written: Any) -> None:
         for task in _in_one_run(written):
+            if task["type"] == "cancellable":
+                self.fault(task, "type", "A job that is ending takes no events. Give the task a 'timeout' instead.")
             if task["type"] == "signal/wait":
                 self.fault(task, "type", "A job that is ending takes no signals. Wait in 'tasks' or 'post' instead.")
             # A failure in the job's `finalize` ends the job at once, so a switch there could not keep the promise.
@@ -263,7 +280,24 @@ class _Inspector:
                 line = self.document.mark(rival, "signal").line
                 message = f"The signal {shown(wait['signal'])} would go to the wait on line {line}, not to this branch."
                 self.fault(wait, "signal", f"{message} Give them different names.")
+        self.events(tasks, [*own.values(), *below])
         return [*own.values(), *below]
+
+    def events(self, tasks: list[dict[str, Any]], waits: list[dict[str, Any]]) -> None:
+        """A run tells its messages apart by their names alone."""
+        first: dict[str, dict[str, Any]] = {}
+        for task in tasks:
+            if task["type"] == "cancellable" and "event" in task:
+                other = first.setdefault(str(task["event"]), task)
+                if ("key" in other) != ("key" in task):
+                    line = self.document.mark(other, "event").line
+                    message = f"The event {shown(task['event'])} is also on line {line}, and only one has a 'key'."
+                    self.fault(task, "event", f"{message} Give a key to both or to neither.")
+        for wait in waits:
+            if rival := first.get(str(wait["signal"])):
+                line = self.document.mark(rival, "event").line
+                message = f"{shown(wait['signal'])} is a signal here, and an event on line {line}."
+                self.fault(wait, "signal", f"{message} Give them different names.")
 
     def default(self, written: dict[str, Any]) -> None:
         default = written.get("default")

@@ -35,7 +35,10 @@ def branches_of(task: dict[str, Any]) -> list[Any]:
     """What a task, as it is written, runs in parallel. Each is a task or a list of them."""
     if task["type"] in ("each", "map"):
         return [task.get("iteratee")]
-    return as_list(task.get({"parallel": "tasks", "fork": "branches"}.get(str(task["type"]), "")) or [])
+    if task["type"] == "cancellable":
+        return [task.get("tasks")]
+    key = {"parallel": "tasks", "fork": "branches", "race": "branches"}.get(str(task["type"]), "")
+    return as_list(task.get(key) or [])
 
 
 class _Walk:

@@ -10,16 +10,18 @@ from typing import Any
 from orchestrator.authoring.definition import Code, Definition, Hook, StepSpec
 from orchestrator.authoring.options import Retry, Signal
 from orchestrator.pipelines import credentials
-from orchestrator.pipelines.execution import spawning
+from orchestrator.pipelines.execution import cancelling, spawning
 from orchestrator.pipelines.execution.compiled import Catalog, Compiled
 from orchestrator.pipelines.execution.job import JobCodec
 from orchestrator.pipelines.execution.steps import Step
 from orchestrator.pipelines.language.layout import END, OUTPUTS, UNWIND, StepLayout, TaskSequence, lay_out
 from orchestrator.pipelines.language.model import (
+    Cancellable,
     CeleryTask,
     HandlerTask,
     Parallel,
     Pipeline,
+    Race,
     SignalWait,
     Sleep,
     StepTask,
@@ -57,6 +59,7 @@ def compile_pipeline(catalog: Catalog, pipeline_id: str, version: int, pipeline:
                 why_not_start=why_not_start,
                 redacted=redacted,
                 source=sequence,
+                handlers=cancelling.event_handlers(compiled, sequence),
             )
         compiled.definitions[sequence.flow] = definition
     return compiled
@@ -85,6 +88,9 @@ def _spec(compiled: Compiled, sequence: TaskSequence, layout: StepLayout) -> Ste
             hooks["on_enter"] = step.as_code(step.enter)
     else:
         options = {"body": step.spawn, "deadline": None if isinstance(task, CeleryTask) else limit}
+        if isinstance(task, Cancellable):
+            # A checkpoint of its own, so that an event which has been published already comes before the spawn.
+            hooks["on_enter"] = step.as_code(step.listen)
         if _joins(layout, task):
             hooks["on_exit"] = step.as_code(step.join)
     if isinstance(task, Sleep | SignalWait) and task.finalize:
@@ -133,5 +139,7 @@ def _redacted(compiled: Compiled, main: TaskSequence) -> frozenset[str]:
 
 def _joins(layout: StepLayout, task: StepTask) -> bool:
     """Whether anything is left to do once the children have ended. If not, that takes no message."""
+    if isinstance(task, Race | Cancellable):
+        return True
     stores = task.output or (isinstance(task, Parallel) and any(member.output for member in task.tasks))
     return bool(stores or task.post or task.finalize or not layout.next or layout.next.takes_result)

@@ -21,6 +21,9 @@ class Job:
     carried: dict[str, Any] = field(default_factory=dict)  # a result, under the name of the step that will take it
     passed: str = ""  # the latest step to have opened or closed a switch that has a `finalize`
     last_visit: str = ""  # the key of the visit that completed the last task before the job's `finalize`
+    # Of the `cancellable` task that is under way, or has just ended: its step, and the key that it still listens for.
+    cancellable: str = ""
+    event_key: str | None = None
 
     @property
     def names(self) -> ChainMap[str, Any]:

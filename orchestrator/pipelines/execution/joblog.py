@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import logging
 
+from orchestrator.machine import children
 from orchestrator.machine.results import COMPLETED
 from orchestrator.pipelines import naming
 from orchestrator.runtime.observers import Observer
+from orchestrator_stores.engine_state import End, Goto
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.reports.jobs import PREFIX, TASK_MARK
@@ -62,13 +64,17 @@ def _how_it_ended(transition: Transition, outcomes: set[str]) -> str:
     before, run = transition.before, transition.run
     if outcomes & {"error", "timeout", "deadline", "failed"}:
         return "FAILED"
+    move = before.control.next_move
+    goes_on = isinstance(move, Goto) or (isinstance(move, End) and move.status is Status.FINISHED)
+    if goes_on and before.step.endswith(f"{TASK_MARK}cancellable"):  # only its event leads out of it so
+        return "CANCELLED"
     status = Status.FINISHED
     if run.status.ended:
         status = run.status
     elif run.cleanup.ending:
         status = run.cleanup.ending.status
     # In the job's `finalize`, a task may well succeed while the job fails.
-    child_failed = run.related.child_group is not None and run.related.child_group.failed > 0
+    child_failed = run.related.child_group is not None and children.failure_of(run.related.child_group)
     if before.cleanup.ending is not None and (outcomes & set(COMPLETED) or not child_failed):
         return "COMPLETED"
     return _WORDS[status]

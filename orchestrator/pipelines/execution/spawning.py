@@ -1,4 +1,4 @@
-"""The children of `each`, `map`, `parallel`, `fork`, `subflow` and `celery/task`, and what comes back from them."""
+"""The children of tasks with branches, of `subflow` and of `celery/task`, and what comes back from them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from orchestrator.pipelines.execution.job import Job
 from orchestrator.pipelines.expressions.evaluation import Scope
 from orchestrator.pipelines.expressions.syntax import normal
 from orchestrator.pipelines.language.layout import StepLayout, TaskSequence
-from orchestrator.pipelines.language.model import CeleryTask, Each, Parallel, StepTask, Subflow
+from orchestrator.pipelines.language.model import Cancellable, CeleryTask, Each, Parallel, Race, StepTask, Subflow
 from orchestrator.pipelines.values import shown, weigh
 from orchestrator.runtime.current import active_step
 from orchestrator.runtime.outages import retry_during_outage
@@ -88,7 +88,7 @@ def _celery_task(compiled: Compiled, sequence: TaskSequence, task: CeleryTask, s
 
 
 def gather(task: StepTask, ctx: StepContext, attempt: Attempt) -> Any:
-    """The task's result, once all of its children have finished."""
+    """The task's result, once all of its children, or a race's winners, have finished."""
     if task.type == "each":
         return None
     results = ctx.results
@@ -101,6 +101,10 @@ def gather(task: StepTask, ctx: StepContext, attempt: Attempt) -> Any:
     if isinstance(task, Parallel):
         for member, result in zip(task.tasks, results, strict=True):
             attempt.store(member, result)
+    if isinstance(task, Cancellable):
+        return {"cancelled": False, "result": results[0], "payload": None}
+    if isinstance(task, Race) and task.winners is None:
+        return results[0]
     return results[0] if isinstance(task, Subflow | CeleryTask) else results
 
 

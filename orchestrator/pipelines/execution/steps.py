@@ -26,12 +26,13 @@ from orchestrator.pipelines.execution.job import Job
 from orchestrator.pipelines.execution.printing import with_printed_text
 from orchestrator.pipelines.expressions.evaluation import Scope
 from orchestrator.pipelines.language.layout import END, OUTPUTS, UNWIND, StepLayout, TaskSequence
-from orchestrator.pipelines.language.model import Each, HandlerTask, Sleep, StepTask, Switch
+from orchestrator.pipelines.language.model import Cancellable, Each, HandlerTask, Race, Sleep, StepTask, Switch
 from orchestrator.pipelines.values import as_text
 from orchestrator.runtime.current import active_step
 from orchestrator.worker.context import StepContext
-from orchestrator_stores.engine_state import Next
+from orchestrator_stores.engine_state import End, Next
 from orchestrator_stores.enums import LossKind, Status
+from orchestrator_stores.reports.jobs import WON
 
 _OBEYED = ("fail", "cancel", "pause", "stay", "reattempt")
 _NOTHING: Any = object()  # the result of a switch without a match, or of a task that was skipped
@@ -54,7 +55,7 @@ class HookContext:
 
 
 class Step:
-    """Each public method but `as_code` is the body or a hook of some kind of step."""
+    """Each public method but `as_code` is the body, a hook or the event's handler of some kind of step."""
 
     def __init__(self, compiled: Compiled, sequence: TaskSequence, layout: StepLayout) -> None:
         self._compiled, self._sequence, self._layout = compiled, sequence, layout
@@ -65,6 +66,9 @@ class Step:
         def run(job: Job, ctx: StepContext) -> StepResult | None:
             if active_step().run.attempts.lost is LossKind.CRASHED and self._sends_once():
                 return ctx.pause(_INTERRUPTED.format(self._layout.name))
+            # A restart goes on with the children that it finds, so a job that is ending keeps what they listen for.
+            if job.cancellable != self._layout.name and not active_step().run.cleanup.ending:
+                job.cancellable, job.event_key = "", None
             return with_printed_text(method, job, ctx)
 
         return run
@@ -134,22 +138,61 @@ class Step:
 
     def spawn(self, job: Job, ctx: StepContext) -> StepResult:
         task = self._task
-        attempt, label = self._begin(job, ctx)
-        attempt.hooks(task, "pre")
+        if isinstance(task, Cancellable):  # `listen` has begun it
+            attempt = self._attempt(job, ctx)
+            label = self._label(attempt.scope)
+        else:
+            attempt, label = self._begin(job, ctx)
+            attempt.hooks(task, "pre")
         children = spawning.children(self._compiled, self._layout, job, attempt.scope)
-        return _labelled(ctx.spawn(children, task.limit if isinstance(task, Each) else None), label)
+        limit = task.limit if isinstance(task, Each) else None
+        until = (task.winners or 1) if isinstance(task, Race) else None
+        return _labelled(ctx.spawn(children, limit, until=until), label)
 
-    def join(self, job: Job, ctx: StepContext) -> None:
+    def listen(self, job: Job, ctx: StepContext) -> None:
+        """On entering a `cancellable` task."""
+        task = self._task
+        assert isinstance(task, Cancellable)
+        attempt, _ = self._begin(job, ctx)
+        attempt.hooks(task, "pre")
+        job.cancellable, job.event_key = self._layout.name, task.event_key(attempt.scope)
+
+    def interrupt(self, job: Job, ctx: StepContext) -> StepResult:
+        """The event of a `cancellable` task has come while it was under way."""
+        task, following = self._task, self._layout.next
+        assert isinstance(task, Cancellable)
+        assert ctx.signal is not None
+        result = {"cancelled": True, "result": None, "payload": ctx.signal.payload}
+        self._attempt(job, ctx).store(task, result)
+        if task.then == "cancel":
+            return ctx.cancel(self.cancel_reason)
+        job.cancellable, job.event_key = "", None
+        self._hand_on(job, ctx, result)
+        return ctx.goto(following.name) if following else ctx.finish({})
+
+    @property
+    def cancel_reason(self) -> str:
+        assert isinstance(self._task, Cancellable)
+        return f"The event {self._task.event!r} cancelled the task {self._layout.name}."
+
+    def join(self, job: Job, ctx: StepContext) -> StepResult | None:
         """On leaving a task that spawned, for whatever reason."""
         run, task, attempt = active_step().run, self._task, self._attempt(job, ctx)
-        group = run.related.child_group
-        if not (group and position.spawned_here(run) and not group.failed and isinstance(run.control.next_move, Next)):
+        group, move = run.related.child_group, run.control.next_move
+        if not isinstance(move, End):
+            job.event_key = None
+        succeeded = group and position.spawned_here(run) and (position.is_won(group) or not group.failed)
+        if not (group and succeeded and isinstance(move, Next)):
             attempt.hooks(task, "finalize")
-            return
+            return None
         with attempt.finalizing_failures(task):
             result = spawning.gather(task, ctx, attempt)
         _conclude(attempt, task, result)
         self._hand_on(job, ctx, result)
+        if not group.winners:
+            return None
+        winners = " and ".join(f"branch {number + 1}" for number in sorted(group.winners))
+        return StepResult("done", reason=validation.storable(f"{WON} {winners}."))
 
     def leave(self, job: Job, ctx: StepContext) -> None:
         """On leaving a task that waited, for whatever reason."""

@@ -80,6 +80,12 @@ def named_values(value: Any) -> dict[str, Any]:
     return dict(pairs)
 
 
+def event_key(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError(f"it must be text or a whole number, not {kind_of(value)}")
+    return validation.key(value, "it", ValueError)
+
+
 def milliseconds(value: Any) -> timedelta:
     amount = float(as_number(value))
     if not 0 <= amount <= durations.LONGEST_WRITTEN.total_seconds() * 1000:

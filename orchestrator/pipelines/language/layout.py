@@ -13,11 +13,13 @@ from functools import cached_property
 from orchestrator.pipelines import credentials
 from orchestrator.pipelines.expressions.syntax import normal, variables_in
 from orchestrator.pipelines.language.model import (
+    Cancellable,
     CeleryTask,
     Each,
     Fork,
     Parallel,
     Pipeline,
+    Race,
     SignalWait,
     StepTask,
     Switch,
@@ -47,7 +49,10 @@ class StepLayout:
             return f"end of {self.closes.title}"
         if self.task is None:
             return self.name
-        return credentials.in_label(self.task.label or self.task.type)
+        title = credentials.in_label(self.task.label or self.task.type)
+        if isinstance(self.task, Cancellable):
+            return f"{title} (cancelled by {self.task.event})"
+        return title
 
     @property
     def jumps(self) -> list[str]:
@@ -166,7 +171,9 @@ def _branches(task: StepTask) -> Sequence[Sequence[StepTask]]:
         return [(task.iteratee,)]
     if isinstance(task, Parallel):
         return [(member,) for member in task.tasks]
-    return task.branches if isinstance(task, Fork) else ()
+    if isinstance(task, Cancellable):
+        return [task.tasks]
+    return task.branches if isinstance(task, Fork | Race) else ()
 
 
 def _unwinds(sequence: TaskSequence) -> bool:

@@ -228,6 +228,33 @@ class Fork(StepTask):
     branches: Annotated[tuple[Tasks, ...], *fields.NOT_EMPTY]
 
 
+class Race(StepTask):
+    """Runs its branches at the same time, until the first has finished. The others are then cancelled."""
+
+    type: Literal["race"]
+    branches: Annotated[tuple[Tasks, ...], *fields.NOT_EMPTY]
+    winners: Annotated[int, Field(ge=1, le=1_000_000), fields.WHOLE] | None = None
+    """How many must finish. If this is given, the result is a list."""
+
+
+class Cancellable(StepTask):
+    """Runs its tasks in order, and cancels them if the event is published."""
+
+    evaluates = ("label", "key")
+
+    type: Literal["cancellable"]
+    event: Fixed
+    key: Annotated[Text, *fields.NOT_BLANK] | None = None
+    """Only an event that is published with this key counts."""
+    then: Literal["cancel", "continue"] = "cancel"
+    """Whether the event cancels the job too, or the job goes on with the next task."""
+    tasks: Tasks
+
+    def event_key(self, scope: Scope) -> str | None:
+        """The key to listen for, if it has one."""
+        return None if self.key is None else evaluated("key", fields.event_key, self.key, scope)
+
+
 class Subflow(StepTask):
     """Runs another pipeline, or a Python flow that the application has allowed, and gives its outputs."""
 
@@ -289,6 +316,8 @@ ENGINE_TASKS: dict[str, type[StepTask]] = {
     "map": Each,
     "parallel": Parallel,
     "fork": Fork,
+    "race": Race,
+    "cancellable": Cancellable,
     "subflow": Subflow,
     "signal/wait": SignalWait,
     "time/sleep": Sleep,
@@ -307,6 +336,8 @@ Task = Annotated[
     | Annotated[Each, Tag("<Each>")]
     | Annotated[Parallel, Tag("<Parallel>")]
     | Annotated[Fork, Tag("<Fork>")]
+    | Annotated[Race, Tag("<Race>")]
+    | Annotated[Cancellable, Tag("<Cancellable>")]
     | Annotated[Subflow, Tag("<Subflow>")]
     | Annotated[SignalWait, Tag("<SignalWait>")]
     | Annotated[Sleep, Tag("<Sleep>")]

@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from orchestrator.pipelines.language.inputs import SPELLINGS
-from orchestrator.pipelines.language.model import Case, Input, Node, Sleep, Subflow, Switch, keys_of
+from orchestrator.pipelines.language.model import Cancellable, Case, Input, Node, Sleep, Subflow, Switch, keys_of
 from orchestrator.pipelines.language.reading import Document
 from orchestrator.pipelines.values import as_list, as_text, fits_a_float, is_number, member_keys
 
@@ -19,7 +19,7 @@ Schema = dict[str, Any]
 _TEXT: Schema = {"type": "string"}
 _NUMBER: Schema = {"type": "number"}
 _UNTYPED: Schema = {}
-_TEXT_KEYS = ("label", "name", "node", "pipelineId", "signal", "task")
+_TEXT_KEYS = ("event", "label", "name", "node", "pipelineId", "signal", "task")
 _PHONE_NUMBER = re.compile(r"\+[0-9]{7,}")
 
 
@@ -32,6 +32,8 @@ def settle_mapping(document: Document, model: type[Node], written: dict[str, Any
         schemas |= {key: parameters.get("properties", {}).get(key, _UNTYPED) for key in written if key not in keys}
     elif model is Sleep:
         schemas |= {"millis": _NUMBER, "duration": _NUMBER}
+    elif model is Cancellable:
+        schemas["key"] = _TEXT
     elif model is Case:
         # Two texts match only if they are the same, and a number matches any text that spells it.
         _keep_number_as_text(document, written, "key", always=True)

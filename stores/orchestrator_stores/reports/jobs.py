@@ -21,6 +21,7 @@ from orchestrator_stores.runs.rows import WILL_PAUSE, WITH_STATE, read_run
 PREFIX = "pipeline:"
 BRANCH = "#"
 TASK_MARK = ":"  # in the name of a step that is a task
+WON = "Won by"  # how the detail begins of the entry that ends a race which has its winners
 
 Order = Sequence[tuple[str, bool]]  # a column's name, and whether it descends
 
@@ -33,7 +34,7 @@ def _live_status(unstarted: sa.ColumnElement[bool]) -> sa.ColumnElement[str]:
     return sa.case(
         (runs.c.status == "paused", "PAUSED"),
         (sa.and_(runs.c.status == "running", WILL_PAUSE), "PAUSING"),
-        (runs.c.phase == "join", "DELEGATING"),
+        (runs.c.phase.in_(["join", "join_rest"]), "DELEGATING"),
         (sa.and_(runs.c.status != "running", unstarted), "CREATED"),
         else_="STARTED",
     )
@@ -133,23 +134,29 @@ def _with_branches(job_id: str) -> sa.Select[Any]:
 
 
 def _visits(which: Sequence[sa.ColumnElement[bool]]) -> sa.Subquery:
-    """For each visit of these runs: its times, its last entry that tells how it went, its cleanup and its cancel."""
+    """For each visit of these runs: its times, its last entry that tells how it went, its cleanup, win and cancel."""
     tells = sa.or_(history.c.kind == "attempt", history.c.outcome.in_(["skipped", *_CANCELS]))
+    hook, done = sa.func.coalesce(history.c.hook, ""), history.c.outcome == "done"
+    # An event that cancels nothing is recorded at whatever task the job was at.
+    tells = sa.and_(tells, ~sa.and_(hook == "handler", done))
     # A task's `finalize` succeeds after its failure too.
-    cleaned_up = sa.and_(sa.func.coalesce(history.c.hook, "") == "on_exit", history.c.outcome == "done")
+    cleaned_up = sa.and_(hook == "on_exit", done)
+    won = sa.and_(cleaned_up, history.c.step.endswith(f"{TASK_MARK}race"), history.c.detail.startswith(WON))
     past = sa.select(
         history.c.run_id,
         history.c.visit,
         history.c.step,
         sa.case((~cleaned_up, history.c.id)).label("entry"),
         sa.case((cleaned_up, history.c.id)).label("cleanup"),
+        sa.case((won, history.c.id)).label("win"),
         sa.case((history.c.outcome.in_(_CANCELS), history.c.id)).label("cancel"),
         history.c.started_at,
         history.c.ended_at,
     )
     past = past.join(runs, runs.c.id == history.c.run_id).where(tells, history.c.step.contains(TASK_MARK), *which)
     claimed = sa.case((runs.c.status == "running", runs.c.claimed_at))
-    present = sa.select(runs.c.id, runs.c.visit, runs.c.step, sa.null(), sa.null(), sa.null(), claimed, sa.null())
+    no_entries = [sa.null() for _ in range(4)]
+    present = sa.select(runs.c.id, runs.c.visit, runs.c.step, *no_entries, claimed, sa.null())
     both = sa.union_all(past, present.where(_IS_LIVE, runs.c.step.contains(TASK_MARK), *which)).subquery()
     same = [both.c.run_id, both.c.visit, both.c.step]
     return (
@@ -157,6 +164,7 @@ def _visits(which: Sequence[sa.ColumnElement[bool]]) -> sa.Subquery:
             *same,
             sa.func.max(both.c.entry).label("entry"),
             sa.func.max(both.c.cleanup).label("cleanup"),
+            sa.func.max(both.c.win).label("win"),
             sa.func.max(both.c.cancel).label("cancel"),
             sa.func.min(both.c.started_at).label("started_at"),
             sa.func.max(both.c.ended_at).label("ended_at"),
@@ -169,7 +177,8 @@ def _visits(which: Sequence[sa.ColumnElement[bool]]) -> sa.Subquery:
 def _tasks(which: Sequence[sa.ColumnElement[bool]]) -> sa.Subquery:
     visits, child, outcome = _visits(which), runs.alias("child"), history.c.outcome
     children = [child.c.parent_id == visits.c.run_id, child.c.parent_visit == visits.c.visit]
-    here = sa.and_(_IS_LIVE, runs.c.visit == visits.c.visit)
+    # A job that waits only for a race's losers has left its last task.
+    here = sa.and_(_IS_LIVE, runs.c.visit == visits.c.visit, runs.c.phase != "join_rest")
     unfinished = sa.exists().where(*children, sa.func.lower(child.c.status) != "finished")
     retried_well = sa.and_(history.c.hook == "on_exit", visits.c.cleanup > visits.c.entry)
     # A cancel that comes during an attempt is written before that attempt's own entry.
@@ -177,6 +186,8 @@ def _tasks(which: Sequence[sa.ColumnElement[bool]]) -> sa.Subquery:
     status = sa.case(
         (here, _live_status(visits.c.started_at.is_(None))),
         (sa.or_(outcome.in_(_CANCELS), sa.and_(visits.c.cancel.is_not(None), unended)), "CANCELLED"),
+        (sa.and_(history.c.hook == "handler", outcome.in_(["goto", "finished"])), "CANCELLED"),
+        (visits.c.win.is_not(None), "COMPLETED"),
         (sa.or_(outcome == "spawned", retried_well), sa.case((unfinished, "FAILED"), else_="COMPLETED")),
         (outcome.in_(["done", "goto", "finished", "skipped"]), "COMPLETED"),
         else_="FAILED",
