@@ -45,7 +45,7 @@ class Erasure:
         self.request = request
         self._engine, self._in_worker = engine, in_worker
         self._mirror = backend.Mirror(engine.app)
-        self._last_topic = 0
+        self._last_event = 0
 
     def complete(self) -> None:
         with outside_steps():
@@ -53,14 +53,18 @@ class Erasure:
                 pass
 
     def advance(self) -> bool:
-        """Do one batch. False if there was none."""
+        """Do one batch. False if nothing is left that this process can do."""
         if items := self._listed(Kind.RUN):
             self._delete_runs(items)
         elif items := self._listed(Kind.QUOTE):
             self._remove_quotes(items)
-        elif items := self._listed(Kind.TOPIC, self._last_topic):
-            self._last_topic = items[-1].id
-            self._remove_events(items)
+        elif items := self._listed(Kind.TOPIC):
+            self._list_events(items)
+        else:
+            while items := self._listed(Kind.EVENT, self._last_event):
+                self._last_event = items[-1].id
+                if self._remove_events(items):
+                    break
         return bool(items)
 
     def _listed(self, kind: Kind, after: int = 0) -> list[Item]:
@@ -144,26 +148,54 @@ class Erasure:
                     ancestor = erasure.remove_quotes(connection, ancestor, item.detail or "")
         self._strike(items)
 
-    def _remove_events(self, items: Sequence[Item]) -> None:
-        """An event stays if another run has it, waits for it, or would wait for it with the state that it has now."""
+    def _list_events(self, items: Sequence[Item]) -> None:
+        with self._engine.database.connect() as connection:
+            found = spent_events.sent_to(connection, {Address(item.name, item.detail) for item in items})
+        self._replace(items, [Item(str(event.id), "[]") for event in found])
+
+    def _replace(self, items: Sequence[Item], event_items: Sequence[Item]) -> None:
+        now = self._engine.database.now()
+        with self._engine.database.transaction() as connection:
+            erasure.add(connection, self.request, Kind.EVENT, event_items, now)
+            inbox.remove(connection, [item.id for item in items])
+
+    def _remove_events(self, items: Sequence[Item]) -> bool:
+        """An event stays if another run has it, waits for it, or would wait for it with the state that it has now.
+
+        Only a flow's code can tell the last, so an item stays listed until processes that have each flow have seen it.
+        Returns whether this one had anything to add.
+        """
         engine = self._engine
         with engine.database.connect() as connection:
-            found = spent_events.sent_to(connection, {Address(item.name, item.detail) for item in items})
-        names = {event.name for event in found}
+            found = spent_events.read(connection, {int(item.name) for item in items})
+        unwanted = {str(event.id): event for event in found}
+        cleared = {item: set(json.loads(item.detail or "[]")) for item in items}
+        undecided, changed = set(), set()
         for definition in engine.registry.known() if found else ():
-            if not any(event.name in names for event in _keyed_events(definition)):
+            flow, names = definition.name, {event.name for event in _keyed_events(definition)}
+            asking = [item for item in items if item.name in unwanted and unwanted[item.name].name in names]
+            asking = [item for item in asking if flow not in cleared[item]]
+            if not asking:
                 continue
-            for run in self._unfinished_runs(definition.name):
-                if definition.name in engine.registry.flows:
-                    wanted = _addresses(definition, run)
-                    found = [event for event in found if not any(map(event.address.meets, wanted))]
-                elif not self._in_worker:
-                    return  # only the code can tell that run's keys, so the items are left to a worker
-        ids = sorted(event.id for event in found)
-        for start in range(0, len(ids), relatives.BATCH):
+            if flow not in engine.registry.flows:
+                if next(self._unfinished_runs(flow), None):
+                    undecided.update(asking)
+                continue
+            for run in self._unfinished_runs(flow):
+                wanted = _addresses(definition, run)
+                unwanted = {key: event for key, event in unwanted.items() if not any(map(event.address.meets, wanted))}
+            for item in asking:
+                cleared[item].add(flow)
+            changed.update(asking)
+        left = {item for item in undecided if item.name in unwanted}
+        spent = sorted({unwanted[item.name].id for item in items if item.name in unwanted and item not in left})
+        if spent:
             with engine.database.transaction() as connection:
-                spent_events.remove_unless_held(connection, ids[start : start + relatives.BATCH])
-        self._strike(items)
+                spent_events.remove_unless_held(connection, spent)
+        done = [item for item in items if item not in left or item in changed]
+        if done:
+            self._replace(done, [Item(item.name, json.dumps(sorted(cleared[item]))) for item in left & changed])
+        return bool(done)
 
     def _unfinished_runs(self, flow: str) -> Iterator[RunRow]:
         """The restart of a run that failed or was cancelled is owed what that run was."""

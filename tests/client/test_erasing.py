@@ -1,7 +1,9 @@
 """`flows.erase`: nothing of a run's data stays in any table, and other runs go on."""
 
 import os
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
@@ -10,6 +12,7 @@ from sqlalchemy.orm import Session
 
 from orchestrator import Event, Flow, Limit, Retry, step
 from orchestrator.errors import InvalidInput, InvalidTransition
+from orchestrator.maintenance.describing import Describer
 from orchestrator.runtime import erasure
 from orchestrator.runtime.current import outside_steps
 from orchestrator_stores.db import schema
@@ -72,6 +75,7 @@ def Pay(flows):
 
         @step(wait_for=PAID)
         def settle(self, ctx):
+            ctx.emit(self.card)
             return ctx.finish(ctx.signal.payload)
 
     return Pay
@@ -102,15 +106,13 @@ def test_no_table_holds_the_marker_and_other_runs_are_untouched(flows, each, Tre
     each.drain()
     with flows.engine.database.transaction() as connection:
         text, own = f'"{MARK}"', {"run_id": run.id}
-        connection.execute(
-            schema.streams.insert(), {**own, "position": 9, "after_entry": 0, "step": "a", "value": text}
-        )
         connection.execute(schema.canvas_pages.insert(), {**own, "id": "page", "body": text})
         connection.execute(
             schema.debounces.insert(), {**own, "token": "t", "version": 1, "state": text, "due_at": each.now}
         )
         inbox.post(connection, [InboxMessage(run.id, inbox.InboxKind.SIGNAL, "go", text)], each.now)
     marked, total = dump(), len(flows.runs(limit=None)) - 3
+    assert holding("orchestrator_streams", holding(MARK, marked))
 
     assert (flows.erase(hero=("user", 1), dry_run=True), dump()) == (total, marked)
     assert flows.erase(hero=("user", 1)) == total
@@ -372,3 +374,141 @@ def test_a_canvas_that_is_erased_during_a_task_leaves_no_pages(app, flows, h, du
     flows.start(chain(first.s(), *(later.s(MARK * 50) for _ in range(50))))
     h.drain()
     assert holding(MARK, dump()) == []
+
+
+def test_a_failed_childs_siblings_keep_no_quote_of_it(flows, each, Tree, dump):
+    @flows.register
+    class Batch(Flow, retry=Retry(max_retries=0, then="fail")):
+        @step
+        def fan(self, ctx):
+            return ctx.spawn([Tree(holds=True), Tree(fails=True)])
+
+    run = flows.start(Batch())
+    each.drain()
+    assert MARK in flows.get(run.id).reason
+    (failed,) = flows.runs(flow="Tree", status="failed")
+    flows.erase(failed.id)
+    assert holding(MARK, dump()) == []
+
+
+@pytest.mark.parametrize("when", ["before", "asked", "undoing"])
+def test_a_parent_ends_although_the_child_to_undo_is_erased(flows, each, dump, when):
+    @flows.register
+    class Book(Flow, retry=Retry(max_retries=0)):
+        card: str = MARK
+
+        @step
+        def book(self, ctx): ...
+
+        @book.compensate
+        def refund(self, ctx):
+            raise ConnectionError(self.card)
+
+    @flows.register
+    class Trip(Flow):
+        @step
+        def fan(self, ctx):
+            return ctx.spawn([Book()], undo=True)
+
+        @step(wait_for="go")
+        def give_up(self, ctx):
+            return ctx.fail()
+
+    trip = flows.start(Trip())
+    each.drain()
+    (child,) = flows.runs(flow="Book")
+    if when != "before":
+        flows.cancel(trip.id)
+    if when == "undoing":
+        each.drain()
+        assert len(flows.runs(flow="Book")) == 2
+    flows.erase(child.id, force=True)
+    if when == "before":
+        flows.signal(trip.id, "go")
+    each.drain()
+    assert flows.get(trip.id).status in ("failed", "cancelled")
+    assert holding(MARK, dump()) == []
+
+
+@pytest.mark.parametrize("erased", [[0], [0, 1]])
+def test_a_race_goes_on_without_its_erased_children(flows, each, Tree, erased):
+    @flows.register
+    class Race(Flow, retry=Retry(max_retries=0, then="fail")):
+        @step
+        def fan(self, ctx):
+            return ctx.spawn([Tree(holds=True)] * 2, until=1)
+
+    run = flows.start(Race())
+    each.drain()
+    children = flows.runs(parent=run.id)
+    for number in erased:
+        flows.erase(children[number].id, force=True)
+    for child in flows.runs(parent=run.id):
+        flows.signal(child.id, "go")
+    each.drain()
+    assert flows.get(run.id).status == ("finished" if len(erased) == 1 else "failed")
+
+
+def test_a_start_after_a_debounced_run_was_erased_makes_another(flows, each, Tree, dump):
+    first = flows.start(Tree(), key="k", debounce=60)
+    flows.start(Tree(card=MARK), key="k", debounce=60)
+    assert flows.erase(key="k", force=True) == 1
+    assert holding(MARK, dump()) == []
+    second = flows.start(Tree(), key="k", debounce=60)
+    assert (second.id != first.id, each.speedrun(second.id).status) == (True, "finished")
+
+
+def test_it_locks_no_run_while_it_waits_for_a_debounced_start(flows, each, Tree):
+    """A worker that begins the run locks the start first, and the run second."""
+    database, waits = flows.engine.database, threading.Event()
+    if database.is_sqlite:
+        pytest.skip("SQLite has one writer")
+    run = flows.start(Tree(), key="k", debounce=60)
+
+    def notice(connection, cursor, statement, *_):
+        if "orchestrator_debounces" in statement:
+            waits.set()
+
+    with ThreadPoolExecutor(1) as pool, database.transaction() as worker:
+        worker.execute(schema.debounces.select().with_for_update()).all()
+        sa.event.listen(worker.engine, "before_cursor_execute", notice)
+        erasing = pool.submit(flows.erase, run.id, force=True)
+        assert waits.wait(60)
+        free = worker.execute(schema.runs.select().with_for_update(skip_locked=True)).all()
+    assert (len(free), erasing.result(), flows.runs()) == (1, 1, [])
+
+
+@pytest.mark.parametrize("owed", [True, False])
+def test_only_a_worker_with_a_flows_code_says_whether_its_runs_are_owed_an_event(
+    flows, each, Pay, dump, monkeypatch, owed
+):
+    @flows.register
+    class Refund(Flow):
+        card: str
+
+        @step(wait_for="go")
+        def approve(self, ctx): ...
+
+        @step(wait_for=PAID)
+        def settle(self, ctx):
+            return ctx.finish(ctx.signal.payload)
+
+    Describer(flows.engine).store()
+    other = flows.start(Refund(card=MARK if owed else "tok_other"))
+    flows.start(Pay(card="tok_third"))
+    erased, registry = pay(flows, each, Pay, MARK), flows.engine.registry
+    code = registry.flows
+    monkeypatch.setattr(registry, "flows", {})
+    flows.erase(erased.id)
+    for names in ([], ["Pay"], ["Refund"]):
+        registry.flows = {name: code[name] for name in names}
+        assert not all(erasure.complete_abandoned(flows.engine) for _ in range(5))
+    registry.flows = code
+
+    assert holding("erasures", dump()) == []
+    if owed:
+        flows.signal(other.id, "go")
+        each.drain()
+        assert flows.result(other.id) == {"card": MARK}
+    else:
+        assert holding(MARK, dump()) == []

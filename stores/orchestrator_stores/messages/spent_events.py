@@ -44,10 +44,19 @@ def addresses_of(connection: sa.Connection, run_ids: Collection[str]) -> set[Add
 
 
 def sent_to(connection: sa.Connection, addresses: Collection[Address]) -> list[KeyedEvent]:
-    query = sa.select(events.c.id, events.c.name, events.c.topic, events.c.tenant)
-    query = query.where(events.c.topic.in_({each.topic for each in addresses}), events.c.event_key.is_not(None))
-    found = [KeyedEvent(row.id, row.name, Address(row.topic, row.tenant)) for row in connection.execute(query)]
+    found = _keyed(connection, events.c.topic.in_({each.topic for each in addresses}))
     return [event for event in found if any(map(event.address.meets, addresses))]
+
+
+def read(connection: sa.Connection, event_ids: Collection[int]) -> list[KeyedEvent]:
+    """Those of the events that still have their key."""
+    return _keyed(connection, events.c.id.in_(event_ids))
+
+
+def _keyed(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[KeyedEvent]:
+    query = sa.select(events.c.id, events.c.name, events.c.topic, events.c.tenant)
+    rows = connection.execute(query.where(condition, events.c.event_key.is_not(None)))
+    return [KeyedEvent(row.id, row.name, Address(row.topic, row.tenant)) for row in rows]
 
 
 def remove_unless_held(connection: sa.Connection, event_ids: Sequence[int]) -> None:

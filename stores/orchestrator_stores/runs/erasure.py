@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from orchestrator_stores.columns import Instant
-from orchestrator_stores.db.schema import history, inbox, runs, subscriptions
+from orchestrator_stores.db.schema import debounces, history, inbox, runs, subscriptions
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import pruning, relatives
@@ -29,6 +29,7 @@ class Kind(StrEnum):
     RUN = "run"  # delete the run `name`
     QUOTE = "quote"  # remove from the run `name`, and its ancestors, the failure of the child `detail`
     TOPIC = "topic"  # erase the events with the topic `name` that are for the tenant `detail`
+    EVENT = "event"  # erase the event `name`, which no run is owed of the flows in the JSON list `detail`
 
 
 class Item(NamedTuple):
@@ -58,6 +59,9 @@ def requests(connection: sa.Connection) -> list[str]:
 
 def lock(connection: sa.Connection, ids: Sequence[str]) -> list[RunRow]:
     """Lock those of the runs that are free. If none is, wait for the first alone, which cannot deadlock."""
+    # A debounced run begins by locking its latest start and then itself, so the same order is kept here.
+    starts = sa.select(debounces.c.token).where(debounces.c.run_id.in_(ids)).order_by(debounces.c.token)
+    connection.execute(starts.with_for_update())
     query = sa.select(*WITHOUT_STATE)
     found = connection.execute(query.where(runs.c.id.in_(ids)).with_for_update(skip_locked=True)).all()
     return list(map(read_run, found or connection.execute(query.where(runs.c.id == ids[0]).with_for_update())))
