@@ -29,6 +29,8 @@ from orchestrator.web.exchange import Exchange
 _FORM = "application/x-www-form-urlencoded"
 # Where the console takes a form whose `action` names what is done to runs.
 _RUN_FORMS = re.compile(r"runs/[^/]+|bulk")
+# Where the address names it.
+_OWN_FORMS = re.compile(r"runs/[^/]+/(patch|erase)")
 
 
 def console_urls(site: Any = admin.site) -> Any:
@@ -68,11 +70,19 @@ def _refusal(run_admin: Any, request: Any, rest: str) -> str | None:
         return "The request does not say which site it comes from. Send the header Origin."
     if request.user.is_superuser:
         return None
-    if request.content_type != _FORM or not _RUN_FORMS.fullmatch(rest):
+    needed = _actions_in(request, rest) if request.content_type == _FORM else []
+    if not needed:
         return "Only a superuser may do this."
-    if not run_admin.has_action_permission(request, request.POST.get("action", "")):
+    if not all(run_admin.has_action_permission(request, name) for name in needed):
         return "You do not have the permission for this action."
     return None
+
+
+def _actions_in(request: Any, rest: str) -> list[str]:
+    """What a form does to runs. Erasing by force also stops live ones."""
+    if own := _OWN_FORMS.fullmatch(rest):
+        return [own[1], "cancel"] if any(request.POST.getlist("force")) else [own[1]]
+    return request.POST.getlist("action", [""]) if _RUN_FORMS.fullmatch(rest) else []
 
 
 @functools.cache

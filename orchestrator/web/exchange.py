@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import os
 import threading
 import weakref
@@ -44,7 +45,9 @@ class Exchange:
     def __init__(self, app: ASGIApp, scope: Scope, body: bytes) -> None:
         self._loop = _shared_loop()
         self._replies: asyncio.Queue[Message | Exception | None] = asyncio.Queue(1)
-        serving = asyncio.run_coroutine_threadsafe(_serve(app, scope, body, self._replies), self._loop)
+        # In the caller's context, `sync_to_async` would hand its calls to the caller's thread, which waits below.
+        serve = _serve(app, scope, body, self._replies)
+        serving = contextvars.Context().run(asyncio.run_coroutine_threadsafe, serve, self._loop)
         self.close = weakref.finalize(self, serving.cancel)
         start = _unwrapped(self._next().result())
         if start is None:

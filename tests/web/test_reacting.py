@@ -68,8 +68,10 @@ def test_a_stream_goes_on_from_its_last_event_and_stops_after_the_ending(client,
 
 def test_a_stream_that_cannot_begin_is_an_ordinary_problem(client, run):
     replies = [client.get(f"{RUNS}/{NOWHERE}/stream"), client.get(f"{RUNS}/{run}/stream?after=x")]
+    replies.append(client.get(f"{RUNS}/{run}/stream", headers={"Last-Event-ID": f"{run[-8:]}-1-0-99-0"}))
     assert [(each.status_code, each.json()["error"]) for each in replies] == [
         (404, "RunNotFound"),
+        (400, "InvalidInput"),
         (400, "InvalidInput"),
     ]
 

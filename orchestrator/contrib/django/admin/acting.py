@@ -20,9 +20,6 @@ from orchestrator.display.graph import title_of
 from orchestrator.display.text import counted, safe
 from orchestrator_stores.enums import Status
 
-WAKING = "What a delay, a retry's wait or a poll holds back is done now."
-ERASING = "Erasing deletes a run's state, history, signals, children and restarts. This cannot be undone."
-
 
 def offered(call: Call, detail: browsing.RunDetail) -> list[str]:
     """The actions that make sense for the run and that the user may take, but for signals."""
@@ -90,7 +87,7 @@ class _Operation(_Confirmation):
         return seen.from_target(target_for(self.name, self.row, self.detail.last_entry))
 
     def sentences(self) -> list[str]:
-        return [WAKING] if self.name == "wake" else consequences.of_one(self.engine, self.name, self.row)
+        return consequences.of_one(self.engine, self.name, self.row)
 
     def inputs(self, saw: Any) -> dict[str, Any]:
         name, row, is_ending = self.name, self.row, not selection.can_cancel_gently(self.row)
@@ -140,7 +137,7 @@ class _Patch(_Confirmation):
         return {"target": seen.from_target(target), "fields": self._fields()}
 
     def sentences(self) -> list[str]:
-        return ["Only the fields that you edit are changed, and the flow validates them. The run stays where it is."]
+        return consequences.of_one(self.engine, "patch", self.row)
 
     def inputs(self, saw: Any) -> dict[str, Any]:
         return values.patch_inputs(saw["fields"])
@@ -185,7 +182,7 @@ class _Signal(_Confirmation):
 class _Erase(_Confirmation):
     def sentences(self) -> list[str]:
         total = self.call.flows.erase(self.row.id, dry_run=True, force=True)
-        return [ERASING, f"This erases {counted(total, 'run')}."]
+        return [*consequences.of_one(self.engine, "erase", self.row), f"This erases {counted(total, 'run')}."]
 
     def inputs(self, saw: Any) -> dict[str, Any]:
         try:

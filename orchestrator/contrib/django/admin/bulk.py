@@ -50,7 +50,7 @@ def selection_page(call: Call) -> Any:
         return _perform(call, name, targets, form.cleaned_data.get("reason"), back)
 
     chosen = {target.run_id for target in targets}
-    sentences = _sentences(call, name, [row for row in rows if row.id in chosen])
+    sentences = consequences.of_many(call.engine, name, [row for row in rows if row.id in chosen])
     if left_out := len(set(ticked)) - len(chosen):
         sentences.append(f"This leaves out {counted(left_out, 'selected run')} that cannot be {_DONE[name]} here.")
     label = f"{name.capitalize()} {counted(len(targets), 'run')}"
@@ -75,12 +75,6 @@ def _targets(call: Call, name: str, rows: list[RunRow]) -> list[RunTarget]:
     if name == "wake":
         return actions.select_among(call.engine, name, [row for row in rows if actions.can_wake(row, call.now)])
     return [each.target for each in selection.among(call.engine, name, rows, list(Status), None)]
-
-
-def _sentences(call: Call, name: str, rows: list[RunRow]) -> list[str]:
-    if name == "erase":
-        return [acting.ERASING]
-    return [acting.WAKING] if name == "wake" else consequences.of_many(call.engine, name, rows)
 
 
 def _perform(call: Call, name: str, targets: list[RunTarget], reason: str | None, back: str) -> Any:

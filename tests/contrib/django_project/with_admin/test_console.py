@@ -2,6 +2,8 @@ import asyncio
 import html
 import re
 import threading
+from concurrent.futures import Future
+from functools import partialmethod
 from urllib.parse import urlencode
 
 import pytest
@@ -93,3 +95,46 @@ def test_an_endless_stream_passes_through_and_ends_with_its_reader(h, staff, mon
         assert next(iter(response)) == b"data: 1\n\n"
         response.close()
     assert ended.wait(60)
+
+
+def form_of(client, path):
+    page = client.get(CONSOLE + path).text
+    inputs = re.findall(r'<input type="hidden" name="([^"]+)" value="([^"]*)"', page)
+    return {name: html.unescape(value) for name, value in inputs}
+
+
+def test_patching_and_erasing_need_their_own_permissions(h, staff):
+    run, root = flows.start(Checkout()), staff(name="root", superuser=True)
+    operator, patcher, eraser = (staff("view", name) for name in ("operate", "patch", "erase"))
+    patching, erasing = f"runs/{run.id}/patch", f"runs/{run.id}/erase"
+    forced = form_of(eraser, erasing) | {"force": "on"}
+    refused = [
+        post(operator, patching, {"action": "pause"}),
+        post(eraser, patching, {"action": "erase"}),
+        post(operator, erasing, forced | {"action": "pause"}),
+        post(patcher, erasing, forced | {"action": "patch"}),
+        post(eraser, erasing, forced),
+    ]
+    assert [response.status_code for response in refused] == [403] * len(refused)
+    form = form_of(patcher, patching)
+    assert post(patcher, patching, form).status_code == post(root, patching, form).status_code != 403
+    assert post(staff("view", "erase", "operate"), erasing, forced).status_code == 303
+
+    ended = flows.cancel(flows.start(Checkout()).id, force=True)
+    assert post(eraser, f"runs/{ended.id}/erase", form_of(eraser, f"runs/{ended.id}/erase")).status_code == 303
+    assert flows.runs() == []
+
+
+def test_under_asgi_an_async_route_does_not_wait_for_the_thread_that_waits_for_it(h, staff, monkeypatch):
+    run, client = flows.cancel(flows.start(Checkout()).id, force=True), AsyncClient()
+    client.cookies = staff(name="root", superuser=True).cookies
+    monkeypatch.setattr(
+        Future, "result", partialmethod(Future.result, timeout=20)
+    )  # a deadlock must fail, and not hang
+
+    async def use():
+        stream = await client.get(f"{CONSOLE}api/v1/runs/{run.id}/stream")
+        assert b"event: ended" in b"".join([chunk async for chunk in stream])
+        return await client.post(f"{CONSOLE}api/v1/runs/erase", {"id": run.id}, "application/json", headers=OWN_SITE)
+
+    assert async_to_sync(use)().json() == {"dry_run": False, "runs": 1}
