@@ -7,6 +7,7 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime, time, timedelta
+from decimal import Decimal, InvalidOperation
 from ipaddress import IPv4Address, IPv6Address
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from jsonschema.exceptions import ValidationError as Fault  # type: ignore[import-untyped]
 
 Schema = dict[str, Any]
+
+_DECIMAL = "x-decimal"  # marks the schema of a `Decimal`, which is otherwise that of a float or a text
 
 _FORMATS: dict[str, Any] = {
     "date": date,
@@ -55,12 +58,19 @@ class _Lenient(GenerateJsonSchema):
     def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> Schema:
         return {}
 
+    def decimal_schema(self, schema: core_schema.DecimalSchema) -> Schema:
+        return {**super().decimal_schema(schema), _DECIMAL: True}
+
+
+def description_in(model: Any) -> Described | None:
+    """The description that stands in for this type, if one does."""
+    return next((mark for mark in getattr(model, "__metadata__", ()) if isinstance(mark, Described)), None)
+
 
 def schema_of(model: Any, *, by_alias: bool = False) -> Schema:
     """The JSON Schema of a type. One that cannot be made allows anything."""
-    for mark in getattr(model, "__metadata__", ()):
-        if isinstance(mark, Described):
-            return mark.schemas[0]
+    if described := description_in(model):
+        return described.schemas[0]
     try:
         return TypeAdapter(model).json_schema(by_alias=by_alias, schema_generator=_Lenient)
     except Exception:  # the type's own hooks may raise anything
@@ -83,6 +93,49 @@ class Described:
         if all(findings):
             raise ValidationError.from_exception_data("value", min(findings, key=len), hide_input=True)
         return plain
+
+    def typed(self, value: Any) -> Any:
+        """As `validate`, with each fraction as the model would have it: a `Decimal`, a float, or None if unknown."""
+        return _typed(self.validate(value), [(schema, schema) for schema in self.schemas])
+
+
+def _typed(value: Any, schemas: list[tuple[Any, Schema]]) -> Any:
+    """`schemas` are those that may apply to the value, each with the whole in which its references are looked up."""
+    options = [(option, root) for schema, root in schemas for option in _options(schema, root, frozenset())]
+    if isinstance(value, dict):
+        return {
+            key: _typed(item, [(_of_key(each, key), root) for each, root in options]) for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_typed(item, [(_of_item(each, n), root) for each, root in options]) for n, item in enumerate(value)]
+    if not isinstance(value, float):
+        return value
+    if any(each.get("type") == "number" for each, _ in options):
+        return float(value)
+    return Decimal(value) if any(_DECIMAL in each for each, _ in options) else None
+
+
+def _options(schema: Any, root: Schema, followed: frozenset[str]) -> Iterator[Schema]:
+    """The members of a union, with references followed."""
+    if not isinstance(schema, dict):
+        return
+    if reference := schema.get("$ref"):
+        if reference not in followed:
+            yield from _options(root.get("$defs", {}).get(reference.rpartition("/")[2]), root, followed | {reference})
+    elif _DECIMAL not in schema and (members := schema.get("anyOf") or schema.get("oneOf")):
+        for member in members:
+            yield from _options(member, root, followed)
+    else:
+        yield schema
+
+
+def _of_key(schema: Schema, key: str) -> Any:
+    return schema.get("properties", {}).get(key, schema.get("additionalProperties"))
+
+
+def _of_item(schema: Schema, index: int) -> Any:
+    first = schema.get("prefixItems", ())
+    return first[index] if index < len(first) else schema.get("items")
 
 
 def _findings(schema: Schema, value: Any) -> Iterator[InitErrorDetails]:
@@ -149,8 +202,15 @@ def _validator_factory() -> Any:
         with contextlib.suppress(re.error):  # pydantic's patterns are Rust's, and a few are not Python's
             yield from base.VALIDATORS["pattern"](*arguments)
 
+    def decimal(validator: Any, _: Any, value: Any, schema: Schema) -> Iterator[Fault]:
+        """A `Decimal` is sent as text, and its schema has bounds only for a number."""
+        if isinstance(value, str) and schema.get("anyOf"):
+            with contextlib.suppress(InvalidOperation, ValueError):
+                yield from validator.descend(float(Decimal(value)), schema["anyOf"][0])
+
     # These two would refuse valid values: one that fits two members of a union, and 0.07 as a multiple of 0.01.
-    rules = {"pattern": pattern, "oneOf": base.VALIDATORS["anyOf"], "multipleOf": lambda *_: ()}
+    rules: dict[str, Any] = {"pattern": pattern, "oneOf": base.VALIDATORS["anyOf"], "multipleOf": lambda *_: ()}
+    rules[_DECIMAL] = decimal
     extend: Any = jsonschema.validators.extend
     # With a registry of its own, it fetches no schema from the network.
     return functools.partial(extend(base, rules), format_checker=formats, registry=referencing.Registry())

@@ -218,7 +218,7 @@ def _answer(flows: Orchestrator, run: Run, answers: _Answers) -> bool:
         return False
     name, given = answer
     wait = next(wait for wait in definition.steps[run.step].waits if wait.name == name)
-    payload = given.as_payload(wait.adapter)
+    payload = given.as_payload(wait)
     if isinstance(wait, Event):
         flows.publish(name, payload, key=wait.key and wait.key(definition.codec.load(row.state or "", row.version)))
     else:

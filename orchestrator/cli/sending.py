@@ -183,7 +183,7 @@ def ask(
 def _payload(flows: Orchestrator, run_id: str, name: str, given: Values) -> Any:
     definition = flows.engine.registry.find_or_described(reading.load(flows.engine, run_id, state=False))
     awaited = definition.signals.get(name) if definition else None
-    return given.as_payload(awaited.adapter if awaited else None, definition)
+    return given.as_payload(awaited)
 
 
 @click.command()
@@ -202,8 +202,8 @@ def publish(
     Example:
       orchestrator -A shop publish payment.settled amount=1990 --key ch_42
     """
-    events = {event.name: (event.adapter, flow) for flow in flows.engine.registry.known() for event in flow.events}
-    payload = Values(values).as_payload(*events.get(name, (None, None)))
+    events = {event.name: event for flow in flows.engine.registry.known() for event in flow.events}
+    payload = Values(values).as_payload(events.get(name))
     _report(flows.publish(name, payload, key=key, dedupe=dedupe), f"Published {name!r}.", as_json)
     if name not in events:
         remark(f"No flow that is registered here waits for it.{nearest(name, events)}")

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 import click
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from orchestrator.authoring.definition import Definition
 from orchestrator.authoring.descriptions import DescribedCodec
+from orchestrator.authoring.options import Event, Signal
+from orchestrator.authoring.schemas import description_in
 from orchestrator.cli.failures import Failure
 from orchestrator.client import exact_json
 
@@ -61,18 +63,19 @@ class Values:
         """Fields of a flow, with its code or without. `saved` has the others, for the model to see a whole state."""
         validate: Callable[[Any], Any]
         if isinstance(definition.codec, DescribedCodec):
-            validate = _without_types(definition.codec.model.validate)
+            validate = definition.codec.model.typed
         else:
             validate = partial(definition.source.model_validate, by_name=True)
         fields: dict[str, Any] = self._typed(self._named(), lambda given: validate({**(saved or {}), **given}))
         return fields
 
-    def as_payload(self, adapter: TypeAdapter[Any] | None, owner: Definition | None = None) -> Any:
-        """`owner` is the flow that declares the adapter's model."""
+    def as_payload(self, awaited: Signal | Event | None) -> Any:
         document = self._named() if self._texts else self._document
-        if adapter and owner and isinstance(owner.codec, DescribedCodec):
-            return self._typed(document, _without_types(adapter.validate_python))
-        return self._typed(document, adapter and partial(adapter.validate_python, by_name=True))
+        if awaited is None or awaited.adapter is None:
+            return self._typed(document, None)
+        if described := description_in(awaited.model):
+            return self._typed(document, described.typed)
+        return self._typed(document, partial(awaited.adapter.validate_python, by_name=True))
 
     def _named(self) -> dict[str, Any]:
         if not isinstance(self._document, dict | None):
@@ -95,15 +98,6 @@ class Values:
                     if name in shallow:
                         document[name] = text
         return exact_json.settle(document)
-
-
-def _without_types(validate: Callable[[Any], Any]) -> Callable[[Any], None]:
-    """A description makes a float of every fraction, even a `Decimal` field's, so what it makes excuses no rounding."""
-
-    def check(document: Any) -> None:
-        validate(document)
-
-    return check
 
 
 def _json_or_text(text: str) -> Any:

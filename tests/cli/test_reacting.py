@@ -1,9 +1,13 @@
 """`ask`, `watch`, `wake`, `patch`, `erase` and debounced starts; and how handlers, races and undoing are shown."""
 
 import json
+from decimal import Decimal
+from typing import Any
 
 import pytest
+from pydantic import BaseModel, Field
 
+from orchestrator import Flow, Signal, step
 from orchestrator.authoring.descriptions import definition_from, describe
 from orchestrator.cli import editing, watching
 from orchestrator.cli.values import Values
@@ -77,16 +81,32 @@ def test_patch_takes_values_as_start_does(cli, flows, run):
     assert CARD not in cli("patch", run, f"number={CARD}x", code=2).stderr
 
 
-def test_without_the_code_no_amount_is_rounded(flows, run):
-    described = definition_from(
-        describe(flows.engine.registry.named("Parcel"), lambda name: "celery"), lambda: flows.engine.bounds
-    )
-    given = Values(["number=1", "country=12", f'price="{LONG}"'])
-    assert given.as_fields(described) == {"number": 1, "country": "12", "price": LONG}
-    with pytest.raises(InvalidInput, match="price is a number that would be rounded"):
-        Values(["number=1", f"price={LONG}"]).as_fields(described)
-    with pytest.raises(InvalidInput, match="fee is a number that would be rounded"):
-        Values(["country=ES", f"fee={LONG}"]).as_payload(described.signals["move"].adapter, described)
+def test_without_the_code_an_amount_keeps_its_digits_and_its_bounds(flows):
+    class Line(BaseModel):
+        price: Decimal | None = None
+
+    @flows.register
+    class Bill(Flow):
+        total: Decimal = Field(Decimal(0), ge=0)
+        lines: list[Line] = []
+        taxes: dict[str, tuple[float, Decimal]] = {}
+        note: Any = None
+        country: str = ""
+
+        @step(wait_for=Signal("add", Line))
+        def add(self, ctx): ...
+
+    own = flows.engine.registry.named("Bill")
+    described = definition_from(describe(own, lambda name: "celery"), lambda: flows.engine.bounds)
+    given = Values(["total=19.90", f'lines=[{{"price": {LONG}}}]', 'taxes={"a": [1.50, 1.50]}', "country=12"])
+    expected = {"total": "19.90", "lines": [{"price": LONG}], "taxes": {"a": [1.5, "1.50"]}, "country": "12"}
+    assert given.as_fields(described) == given.as_fields(own) == described.codec.make(expected) == expected
+    assert Values(["price=19.90"]).as_payload(described.signals["add"]) == {"price": "19.90"}
+    with pytest.raises(InvalidInput, match="note is a number that would be rounded"):
+        Values([f"note={LONG}"]).as_fields(described)
+    for negative in (Values(["total=-1.50"]).as_fields(described), {"total": Decimal(-1)}):
+        with pytest.raises(InvalidInput, match="greater than or equal to 0"):
+            described.codec.make(negative)
 
 
 def test_erase_asks_with_the_count_and_needs_force_for_a_live_run(cli, flows, run, monkeypatch):
