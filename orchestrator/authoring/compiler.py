@@ -20,7 +20,7 @@ from orchestrator.redaction import is_marked_whole, marked_names
 from orchestrator.validation import one_of, whole
 
 FINALIZE = "finalize"
-_HANDLER_RESULTS = ("goto", "pause", "finish", "fail", "cancel")
+HANDLER_RESULTS = ("goto", "pause", "finish", "fail", "cancel")
 _RESERVED = (FINALIZE, "cancel_if", "upgrade")
 
 
@@ -147,7 +147,7 @@ def _handlers(
                 retry=_instance(given.get("retry", retry), Retry, f"{where}'s retry"),
                 waits=_waits(given["sources"], where),
                 atomic=_atomic(given.get("atomic", False), method, where),
-                results=_HANDLER_RESULTS,
+                results=HANDLER_RESULTS,
             )
             for source in spec.waits:
                 if source.name in waiting:

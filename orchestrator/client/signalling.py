@@ -217,14 +217,15 @@ def publish(engine: Engine, source: str | Event, payload: Any, key: Any, dedupe:
         awaited.append(source)
     if key is None and awaited and all(wait.key for wait in awaited):
         raise InvalidInput(f"Every step that waits for {name!r} has a key, so without key= it would reach nobody.")
-    if definitions and not any(bool(event.key) == (key is not None) for event in awaited):
-        _warn_of_unawaited(engine, name)
+    unawaited = bool(definitions) and not any(bool(event.key) == (key is not None) for event in awaited)
     # Flows may read one event through different models, so each checks it and the payload is stored as given.
     text = engine.bounds.encode(payload, what)
     for wait in awaited:
         encode_payload(wait.adapter, json.loads(text), engine.bounds, what)
     schema_map = schema_map_of(engine, session)
     with writing(engine, session, one_statement=True) as unit:
+        if unawaited and not events.has_subscribers(unit.connection, name, key):  # such as a pipeline's job
+            _warn_of_unawaited(engine, name)
         info = _payload_info(engine, payload, text)
         event_id = events.add(unit.connection, name, key, text, dedupe, engine.database.now(), info, schema_map)
         if event_id is None and key is not None and dedupe is not None:

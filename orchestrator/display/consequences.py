@@ -11,7 +11,7 @@ from orchestrator.display.graph import title_of
 from orchestrator.display.text import counted
 from orchestrator.machine import interruptions, position
 from orchestrator.machine.children import failure_of
-from orchestrator.machine.operators import _is_at_failed_handler
+from orchestrator.machine.operators import is_at_failed_handler
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores.engine_state import ChildGroup
 from orchestrator_stores.enums import Phase, Status
@@ -56,7 +56,7 @@ def of_one(engine: Engine, action: str, run: RunRow) -> list[str]:
 
 def of_many(engine: Engine, action: str, runs: Sequence[RunRow]) -> list[str]:
     sentences = [_ALWAYS[action]]
-    at_handlers = len(list(filter(_is_at_failed_handler, runs)))
+    at_handlers = len(list(filter(is_at_failed_handler, runs)))
     if at_handlers and action == "wake":
         sentences.append(f"In {counted(at_handlers, 'run')}, a handler is tried again, and the step keeps its time.")
     if at_handlers and action == "skip":
@@ -64,7 +64,7 @@ def of_many(engine: Engine, action: str, runs: Sequence[RunRow]) -> list[str]:
             f"In {counted(at_handlers, 'run')}, a failed handler's message is dropped, and the step stays."
         )
     # A skip leaves the step and the children of those runs alone.
-    at_steps = [_at_its_step(run) for run in runs if action != "skip" or not _is_at_failed_handler(run)]
+    at_steps = [_at_its_step(run) for run in runs if action != "skip" or not is_at_failed_handler(run)]
     children = sum(map(position.live_children, at_steps))
     if children and action in ("skip", "cancel"):
         sentences.append(f"This cancels their {_live_children(children)}, and any children of those.")
@@ -100,7 +100,7 @@ def named(run: RunRow) -> str:
 
 def skipped_part(run: RunRow, definition: Definition | None) -> str:
     """What a skip would pass over: the step, one of its hooks, or a handler that has failed."""
-    if _is_at_failed_handler(run):
+    if is_at_failed_handler(run):
         return _handler(run)
     run, step = _at_its_step(run), title_of(definition, run.step)
     return f"the {_HOOK_NAMES[run.phase]} of {step}" if run.phase in _HOOK_NAMES else step
@@ -153,7 +153,7 @@ def _resuming(run: RunRow, definition: Definition | None) -> Iterator[str]:
     if _repeats_an_effect(run, definition):
         title = title_of(definition, run.step)
         yield f"{title} runs again, and must not run twice. If its effect happened, skip it instead."
-    elif _is_at_failed_handler(run):
+    elif is_at_failed_handler(run):
         yield f"First, {_handler(run)} is tried again."
     elif is_paused_on_purpose(run):
         yield "It was paused on purpose, and not by an error."
@@ -162,7 +162,7 @@ def _resuming(run: RunRow, definition: Definition | None) -> Iterator[str]:
 
 
 def _skipping(run: RunRow, definition: Definition | None) -> Iterator[str]:
-    if _is_at_failed_handler(run):
+    if is_at_failed_handler(run):
         yield "Only the handler's message is dropped. A sender that waits for the reply is told that it was rejected."
         yield f"The run goes back to {title_of(definition, run.step)}, with its times and its children as they were."
         return
@@ -242,7 +242,7 @@ def _fails_without(group: ChildGroup, lost: int) -> bool:
 
 def _waking(run: RunRow, definition: Definition | None) -> Iterator[str]:
     step = title_of(definition, run.step)
-    if _is_at_failed_handler(run):
+    if is_at_failed_handler(run):
         yield f"It is {_handler(run)} that is tried again now. {step} keeps its own time."
     elif run.phase in _HOOK_NAMES:
         yield f"It is the {_HOOK_NAMES[run.phase]} of {step} that is tried again now."

@@ -25,7 +25,7 @@ def refusal(run: RunRow, action: Action, spec: StepSpec | None) -> str | None:
     if run.status.ended and (run.status is Status.FINISHED or not isinstance(action, Patch)):
         name = type(action).__name__.lower()
         return f"Cannot {name} run {run.id}: it has {_ENDED[run.status]}. Use restart for a new run."
-    if run.control.interrupted and isinstance(action, Skip | Wake) and not _is_at_failed_handler(run):
+    if run.control.interrupted and isinstance(action, Skip | Wake) and not is_at_failed_handler(run):
         run = _uninterrupted(run, isinstance(action, Wake))
     match action:
         case Pause() if run.status is Status.PAUSED:
@@ -38,7 +38,7 @@ def refusal(run: RunRow, action: Action, spec: StepSpec | None) -> str | None:
             return f"Run {run.id} is ending or has not begun, so it cannot go to a step. Resume it as it is."
         case Skip() if run.status is Status.RUNNING:
             return f"Cannot skip {run.step} of run {run.id} while it is running. Pause the run first."
-        case Skip() if _is_at_failed_handler(run):
+        case Skip() if is_at_failed_handler(run):
             return None
         case Skip() if _is_between_steps(run):
             return f"Run {run.id} is between steps, so there is nothing to skip."
@@ -64,7 +64,7 @@ def refusal(run: RunRow, action: Action, spec: StepSpec | None) -> str | None:
     return None
 
 
-def _is_at_failed_handler(run: RunRow) -> bool:
+def is_at_failed_handler(run: RunRow) -> bool:
     """True if it is a handler that holds the run up. Otherwise a skip or a wake is meant for its step."""
     stopped = run.attempts.failures or run.control.paused_from is PausedFrom.ATTEMPT or position.is_paused_for_code(run)
     return bool(run.control.interrupted and position.for_handlers(run) and stopped)
@@ -73,7 +73,7 @@ def _is_at_failed_handler(run: RunRow) -> bool:
 def phase_to_skip(run: RunRow) -> Phase:
     """The work that a skip would give up. Handlers that come and go meanwhile do not change it."""
     interrupted = run.control.interrupted
-    return interrupted.phase if interrupted and not _is_at_failed_handler(run) else run.phase
+    return interrupted.phase if interrupted and not is_at_failed_handler(run) else run.phase
 
 
 def _uninterrupted(run: RunRow, even_running: bool) -> RunRow:
@@ -172,7 +172,7 @@ def _forget_missing_step(builder: TransitionBuilder) -> None:
 
 def _skip(builder: TransitionBuilder, action: Skip) -> None:
     run = builder.run
-    if _is_at_failed_handler(run):
+    if is_at_failed_handler(run):
         builder.record("operator", Outcome.SKIPPED, actor=action.by, hook=HookName.HANDLER)
         handlers.skip(builder)
         return
@@ -223,7 +223,7 @@ def _cancel(builder: TransitionBuilder, action: Cancel) -> None:
 def _wake(builder: TransitionBuilder, action: Wake) -> None:
     run = builder.run
     builder.record("operator", Outcome.WOKEN, actor=action.by)
-    if _is_at_failed_handler(run):
+    if is_at_failed_handler(run):
         builder.ready(None, run.reason)
         return
     run.wait.tick_at = None

@@ -109,6 +109,9 @@ def read_messages(
     messages = inbox.undelivered(connection, run.id)
     if asked := [message.id for message in messages if message.kind is InboxKind.SUBSCRIBED]:
         inbox.remove(connection, asked)
+        noticed = [message.event_id for message in messages if message.id in asked and message.event_id]
+        if noticed and run.wait.handler_topics:
+            keyed_events.rewind(connection, run.id, min(noticed))
         if _take_events(engine, connection, run):
             messages = inbox.undelivered(connection, run.id)
     news = [message for message in messages if message.kind not in _FOLLOW_UPS]

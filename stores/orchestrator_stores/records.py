@@ -157,6 +157,7 @@ class InboxMessage:
     sender: str | None = None
     payload_info: str | None = None  # the payload's time zones and redacted values
     asked: bool | None = None  # its sender waits for the reply
+    event_id: int | None = None
     id: int | None = None
 
 

@@ -461,3 +461,40 @@ def test_register_refuses_a_name_that_is_both_handled_and_waited_for(flows):
         flows.register(Twice)
     with pytest.raises(DefinitionError, match="@on takes signal names"):
         on(lambda self, ctx: None)
+
+
+@pytest.fixture
+def meter(flows):
+    @flows.register
+    class Meter(Flow):
+        seen: list[int] = []
+
+        @step(delay=DAY)
+        def bill(self, ctx): ...
+
+        @on(Event("used", key=lambda flow: "account"))
+        def used(self, ctx):
+            self.seen.append(ctx.signal.payload)
+
+    return Meter
+
+
+@pytest.mark.parametrize("each", ["postgres", "mysql"], indirect=True)
+def test_an_event_that_commits_after_later_ones_is_still_handled(each, flows, meter, callers_session):
+    run = flows.start(meter())
+    flows.publish("used", 0, key="account", session=callers_session)
+    for number in (1, 2):
+        flows.publish("used", number, key="account")
+        each.drain()
+    callers_session.commit()
+    flows.publish("used", 3, key="account")
+    each.drain()
+    assert flows.get(run.id).state["seen"] == [1, 2, 0, 3]
+
+
+def test_many_events_from_before_the_start_are_each_handled_once(each, flows, meter):
+    for number in range(45):
+        flows.publish("used", number, key="account")
+    run = flows.start(meter())
+    each.drain()
+    assert flows.get(run.id).state["seen"] == list(range(45))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from orchestrator.authoring.compiler import _HANDLER_RESULTS
+from orchestrator.authoring.compiler import HANDLER_RESULTS
 from orchestrator.check.flows import Step
 from orchestrator.check.model import IN_FLOW, Model, Place
 from orchestrator.check.rules.registry import Hit, Hits, at_call, rule
@@ -13,14 +13,14 @@ from orchestrator.check.rules.structure import RESULT_NAMES
 from orchestrator.check.syntax import argument
 from orchestrator.check.values import CONTEXT, Pattern
 
-_NOT_FOR_HANDLERS = Pattern(*(f"{CONTEXT}.{name}" for name in RESULT_NAMES if name not in _HANDLER_RESULTS))
+_NOT_FOR_HANDLERS = Pattern(*(f"{CONTEXT}.{name}" for name in RESULT_NAMES if name not in HANDLER_RESULTS))
 _NAMED = Pattern("orchestrator.{Signal,Event}{,[]}()")
 _NEEDS_MESSAGE = Pattern(f"{CONTEXT}.{{reply,received}}")
 
 
 @rule("ORC022", "error", "A result that a handler may not return")
 def wrong_result(model: Model) -> Hits:
-    remedy = f"Return nothing to leave the run where it is, or one of {', '.join(_HANDLER_RESULTS)}."
+    remedy = f"Return nothing to leave the run where it is, or one of {', '.join(HANDLER_RESULTS)}."
     for site, call in model.calls({"handler"}, deep=True):
         if call.callee in _NOT_FOR_HANDLERS and not site.may_be_for_others(call):
             yield at_call(call, f"is a result that {site} may not return. {remedy}")

@@ -153,7 +153,7 @@ inbox = _table(
     sa.Column("pending_since", Instant),
     sa.Column("sender", Name),
     sa.Column("payload_info", json_text()),
-    sa.Column("event_id", sa.BigInteger),  # of the keyed event that this is a copy of
+    sa.Column("event_id", sa.BigInteger),  # of the keyed event that this is a copy or a notice of
     sa.Column("asked", sa.Boolean),  # its sender waits for the reply
     sa.Column("reply", json_text()),
     _sparse("inbox_event", "run_id", "event_id", where="event_id"),
@@ -178,6 +178,7 @@ events = _table(
     sa.Column("takers", sa.Integer),  # how many runs hold a copy of it, or have used one
     sa.Column("tenant", ascii_id(64)),  # a digest of its publisher's schema map
     sa.Index("orchestrator_events_topic", "topic", "state"),
+    sa.Index("orchestrator_events_order", "topic", "id"),
     sa.Index("orchestrator_events_state", "state", "created_at"),
     _sparse("events_dedupe", "dedupe", where="dedupe", unique=True),
 )
@@ -190,6 +191,7 @@ subscriptions = _table(
     sa.Column("name", Name, nullable=False),
     sa.Column("topic", ascii_id(64), nullable=False),
     sa.Column("tenant", ascii_id(64)),  # a digest of its run's schema map
+    sa.Column("taken_until", sa.BigInteger),  # of a handler: its run is owed no event with an id up to this one
     sa.Index("orchestrator_subscriptions_run", "run_id"),
     sa.Index("orchestrator_subscriptions_topic", "topic", "id"),
 )

@@ -80,7 +80,7 @@ def _write_to_subscribers(source: sa.FromClause, kind: InboxKind, **columns: sa.
     return inbox.insert().from_select(list(values), sa.select(*values.values()).select_from(source).where(_CHOSEN))
 
 
-_NOTIFY = _write_to_subscribers(subscriptions, InboxKind.SUBSCRIBED)
+_NOTIFY = _write_to_subscribers(subscriptions.join(events, _THIS), InboxKind.SUBSCRIBED, event_id=events.c.id)
 _COPY = _write_to_subscribers(
     subscriptions.join(events, _THIS),
     InboxKind.EVENT,
@@ -182,6 +182,11 @@ def unrouted(connection: sa.Connection, before: datetime) -> list[int]:
 def unrouted_for(connection: sa.Connection, run_id: str) -> list[int]:
     """The events on a run's topics whose publisher has not routed them yet, and may have died."""
     return list(connection.scalars(_UNROUTED_FOR_RUN, {"run": run_id}))
+
+
+def has_subscribers(connection: sa.Connection, name: str, key: str | None) -> bool:
+    query = sa.select(subscriptions.c.id).where(subscriptions.c.topic == topic(name, key))
+    return connection.execute(query.limit(1)).first() is not None
 
 
 def has_news(database: Database, run: RunRow) -> bool:

@@ -19,7 +19,7 @@ FOR_STEPS = (InboxKind.SIGNAL, InboxKind.EVENT)
 # 0.1.0 reads only the state "new". It cannot read an action, and would drop a notice without taking the events.
 NEW_STATES = dict.fromkeys((InboxKind.SUBSCRIBED, InboxKind.ACTION, InboxKind.REPORT_END), "pending")
 UNDELIVERED = inbox.c.state.in_([sa.literal("new"), sa.literal("pending")])
-_FIELDS = ("run_id", "kind", "name", "payload", "visit", "dedupe", "sender", "payload_info", "asked", "id")
+_FIELDS = ("run_id", "kind", "name", "payload", "visit", "dedupe", "sender", "payload_info", "asked", "event_id", "id")
 
 # Built once, since building a statement costs more than running it.
 _INSERT = inbox.insert()

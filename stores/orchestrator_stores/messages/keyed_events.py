@@ -42,17 +42,27 @@ _WHILE_ALIVE = sa.or_(
     ),
 )
 _UNTAKEN = sa.and_(_TAKERS == 0, events.c.created_at >= sa.bindparam("earliest", type_=Instant))
-_MINE = sa.exists().where(
-    inbox.c.run_id.in_(sa.bindparam("runs", expanding=True)), inbox.c.event_id == events.c.id, inbox.c.state != "unused"
+# A count, since PostgreSQL would make a join of EXISTS, and without statistics compare each event with each copy.
+_MY_COPIES = (
+    sa.select(sa.func.count())
+    .where(inbox.c.run_id.in_(sa.bindparam("runs", expanding=True)), inbox.c.event_id == events.c.id)
+    .where(inbox.c.kind == InboxKind.EVENT.value, inbox.c.state != "unused")
+    .scalar_subquery()
 )
 _OWED = (
     sa.select(events.c.id)
     .join(subscriptions, ADDRESSED)
     .where(subscriptions.c.run_id == _RUN, events.c.event_key.is_not(None), events.c.payload.is_not(None))
-    .where(sa.or_(_WHILE_ALIVE, _UNTAKEN), ~_MINE)
+    .where(sa.or_(_WHILE_ALIVE, _UNTAKEN), _MY_COPIES == 0)
+    .where(events.c.id > sa.func.coalesce(subscriptions.c.taken_until, 0))
     .order_by(subscriptions.c.visit, events.c.id)  # those for handlers first
     .limit(_AT_ONCE)
 )
+_OF_HANDLERS = subscriptions.update().where(subscriptions.c.run_id == _RUN, subscriptions.c.visit == NO_VISIT)
+_UNTIL = sa.bindparam("until", type_=sa.BigInteger)
+_REWIND = _OF_HANDLERS.where(subscriptions.c.taken_until > _UNTIL).values(taken_until=_UNTIL)
+_ADVANCE = _OF_HANDLERS.where(subscriptions.c.topic == sa.bindparam("of_topic")).values(taken_until=_UNTIL)
+_LAST_OF_TOPICS = sa.select(events.c.topic, sa.func.max(events.c.id)).where(_AMONG).group_by(events.c.topic)
 _LOCK = sa.select(events.c.id).where(_AMONG).order_by(events.c.id).with_for_update()
 _NEW = sa.select(events.c.id).where(_AMONG, events.c.state == "new")
 _REMOVE_COPY = inbox.delete().where(inbox.c.id == sa.bindparam("copy"))
@@ -115,6 +125,11 @@ def _restore(connection: sa.Connection, copy: Any) -> int:
     return event_id
 
 
+def rewind(connection: sa.Connection, run_id: str, event_id: int) -> None:
+    """Have the run's handlers look from this event on again. Events do not commit in the order of their ids."""
+    connection.execute(_REWIND, {"run": run_id, "until": event_id - 1})
+
+
 def owed_to(connection: sa.Connection, run: RunRow, keep: timedelta) -> Sequence[int]:
     """The ids of the oldest events that the run is owed, among them those of its unused copies."""
     began, ids = run.created_at, [run.id]
@@ -142,4 +157,7 @@ def take(
         recipient = {"run": run.id, "run_visit": run.visit, "handled": list(run.wait.handler_topics)}
         connection.execute(_COPY, {"ids": owed, "now": now, **recipient})
         connection.execute(_TAKE, {"ids": owed})
+    if owed and run.wait.handler_topics:  # or each event would cost as much as all those before it
+        for topic, last in connection.execute(_LAST_OF_TOPICS, {"ids": owed}).all():
+            connection.execute(_ADVANCE, {"run": run.id, "of_topic": topic, "until": last})
     return bool(owed)

@@ -59,7 +59,8 @@ def upgrade() -> None:
         sa.Column("takers", sa.Integer),
         sa.Column("tenant", ascii_id(64)),
     )
-    _add("subscriptions", sa.Column("tenant", ascii_id(64)))
+    op.create_index("orchestrator_events_order", "orchestrator_events", ["topic", "id"])
+    _add("subscriptions", sa.Column("tenant", ascii_id(64)), sa.Column("taken_until", sa.BigInteger))
     _table(
         "starts",
         sa.Column("dedupe", ascii_id(64), primary_key=True),
