@@ -101,8 +101,6 @@ def _start(flows: Orchestrator, name: str, values: Values, options: dict[str, An
     known = [definition.name for definition in flows.engine.registry.known()]
     saved, pipeline = browsing.pipeline_ids(flows.engine), name.removeprefix("pipeline:")
     if pipeline in saved:
-        if (options.pop("debounce"), options.pop("max_wait")) != (None, None):
-            raise Failure("A pipeline cannot be debounced. Leave out --debounce and --max-wait.")
         return flows.pipelines.start(pipeline, values.as_pipeline_inputs(), **options)
     hint = nearest(name, [*known, *saved]) or " Name the application that registers it with -A."
     raise UnknownFlow(f"There is no flow or pipeline named {name!r}.{hint}")

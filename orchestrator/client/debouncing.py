@@ -54,7 +54,7 @@ class Debouncing:
         assert run.state is not None and run.due_at is not None
         latest_at = None if self.max_wait is None else run.created_at + timedelta(seconds=self.max_wait)
         mine = debounces.LatestStart(
-            identity, run.id, run.version, run.state, run.context, run.hidden, run.due_at, latest_at
+            identity, run.id, run.version, run.step, run.state, run.context, run.hidden, run.due_at, latest_at
         )
         stored = debounces.lock(unit.connection, mine)
         if stored.run_id == run.id:

@@ -15,6 +15,7 @@ from orchestrator import validation
 from orchestrator.authoring.definition import Definition, NewRun
 from orchestrator.authoring.timetables import Schedule
 from orchestrator.client import reading, starting
+from orchestrator.client.debouncing import Debouncing
 from orchestrator.client.targets import RunTarget
 from orchestrator.client.views import snapshot
 from orchestrator.durations import Duration
@@ -200,6 +201,8 @@ class Pipelines:
         key: Any = None,
         on_duplicate: str = "reject",
         dedupe: Any = None,
+        debounce: Duration | None = None,
+        max_wait: Duration | None = None,
         session: Any = None,
         context: Mapping[str, Any] | None = None,
         delay: Duration | datetime | None = None,
@@ -212,9 +215,8 @@ class Pipelines:
         Raises `InvalidInput` naming each wrong input, and `InvalidTransition` for an inactive pipeline.
         """
         where = starting.Placement(context, delay, queue, priority, fair_key)
-        return snapshot(
-            starting.start(self.engine, self.seed(id, inputs), where, hero, key, on_duplicate, session, dedupe)
-        )
+        new, debouncing = self.seed(id, inputs), Debouncing.of(debounce, max_wait)
+        return snapshot(starting.start(self.engine, new, where, hero, key, on_duplicate, session, dedupe, debouncing))
 
     def rerun(
         self, job_id: str, *, expect_revision: str | None = None, by: str | None = None, seen: RunTarget | None = None

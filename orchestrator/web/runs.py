@@ -57,8 +57,6 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
         """Start a run, without waiting for it."""
         options = {name: value for name, value in body if name not in ("flow", "state")}
         if body.flow.startswith(PIPELINE):
-            if (options.pop("debounce"), options.pop("max_wait")) != (None, None):
-                raise InvalidInput("A pipeline cannot be debounced. Leave out debounce and max_wait.")
             return flows.pipelines.start(body.flow.removeprefix(PIPELINE), body.state, **options).masked()
         return flows.start(body.flow, state=body.state, **options).masked()
 

@@ -108,7 +108,8 @@ def test_no_table_holds_the_marker_and_other_runs_are_untouched(flows, each, Tre
         text, own = f'"{MARK}"', {"run_id": run.id}
         connection.execute(schema.canvas_pages.insert(), {**own, "id": "page", "body": text})
         connection.execute(
-            schema.debounces.insert(), {**own, "token": "t", "version": 1, "state": text, "due_at": each.now}
+            schema.debounces.insert(),
+            {**own, "token": "t", "version": 1, "step": "a", "state": text, "due_at": each.now},
         )
         inbox.post(connection, [InboxMessage(run.id, inbox.InboxKind.SIGNAL, "go", text)], each.now)
     marked, total = dump(), len(flows.runs(limit=None)) - 3

@@ -107,7 +107,22 @@ def test_starts_are_debounced(client, flows, run):
     assert (second["id"], second["state"]["number"]) == (first["id"], 2)
     waiting = flows.get(first["id"])
     assert (waiting.due_at - waiting.created_at).total_seconds() == 10
-    assert "cannot be debounced" in client.post(RUNS, json={**start, "flow": "pipeline:job"}).json()["message"]
+
+
+def test_a_pipelines_starts_are_debounced_into_the_latest_version(client, flows, h):
+    def start(tasks, number):
+        flows.pipelines.save(
+            "job", "inputs: [{name: number, type: integer}]\noutputs: [{name: n, value: '${n}'}]\n" + tasks
+        )
+        body = {"flow": "pipeline:job", "state": {"number": number}, "key": "k", "debounce": 60}
+        return client.post(RUNS, json=body).json()["id"]
+
+    old = "pre: [{type: io/print, text: a}]\ntasks: [{type: core/var, value: 0, output: n}]"
+    new = "tasks: [{type: core/var, value: '${number}', output: m}, {type: core/var, value: '${m}', output: n}]"
+    (only,) = {start(old, 1), start(new, 2)}
+    h.drain()
+    assert not flows.get(only).status.ended
+    assert h.speedrun(only).result == {"n": 2}
 
 
 def test_a_run_is_patched_and_woken_in_the_callers_name(connect, flows, h, run):

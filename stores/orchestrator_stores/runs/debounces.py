@@ -15,7 +15,7 @@ from orchestrator_stores.db.database import Database, ensure_row
 from orchestrator_stores.db.schema import debounces, runs
 from orchestrator_stores.records import RunRow
 
-_TAKEN = ("version", "state", "context", "hidden")
+_TAKEN = ("version", "step", "state", "context", "hidden")
 
 
 @dataclass(slots=True)
@@ -23,6 +23,7 @@ class LatestStart:
     token: str
     run_id: str
     version: int
+    step: str  # the first of that version
     state: str
     context: str | None
     hidden: str | None

@@ -72,6 +72,7 @@ def upgrade() -> None:
         sa.Column("token", ascii_id(64), primary_key=True),
         sa.Column("run_id", ascii_id(), nullable=False),
         sa.Column("version", sa.Integer, nullable=False),
+        sa.Column("step", Name, nullable=False),
         sa.Column("state", json_text(), nullable=False),
         sa.Column("context", json_text()),
         sa.Column("hidden", json_text()),
