@@ -46,7 +46,7 @@ async def aask(
 def masked(engine: Engine, run_id: Any, reply: Any) -> Any:
     """A reply as people may see it."""
     run = reading.load(engine, run_id)
-    definition = engine.registry.find(run)
+    definition = engine.registry.find_or_described(run)
     secrets = Secrets(run, definition.redacted if definition else ())
     return redaction.mask(reply, secrets.names, secrets.texts())
 

@@ -81,8 +81,7 @@ def get(engine: Engine, run_id: Any, session: Any = None) -> Run:
 
 def snapshots(engine: Engine, runs: Sequence[RunRow]) -> list[Run]:
     off_the_loop(lambda: stalls.explain_on_reading(engine, runs))
-    known = engine.registry.flows
-    return [snapshot(run, known[run.flow].redacted if run.flow in known else ()) for run in runs]
+    return [snapshot(run, engine.registry.redacted(run.flow)) for run in runs]
 
 
 def to_filter(engine: Engine, given: Filters) -> queries.RunFilter:

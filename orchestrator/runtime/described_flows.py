@@ -44,6 +44,10 @@ class DescribedFlows:
             reading = self._read(anew=True)
         return reading.definitions.get(name)
 
+    def known(self, name: str) -> Definition | None:
+        """As `named`, for callers that ask too often to look up a missing name again."""
+        return self._read().definitions.get(name)
+
     @property
     def may_block(self) -> bool:
         """Whether a read might first have to make a SQLite file's tables, while the caller may hold its lock."""

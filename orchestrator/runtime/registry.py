@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from orchestrator.authoring.definition import Definition, NewRun
+from orchestrator.authoring.definition import CANVAS, PIPELINE, Definition, NewRun
 from orchestrator.errors import DefinitionError, UnknownFlow, nearest
 from orchestrator.runtime.described_flows import DescribedFlows
 from orchestrator_stores.records import RunRow
@@ -65,6 +65,15 @@ class Registry:
     def find_or_described(self, run: RunRow) -> Definition | None:
         """For showing a run and checking what is sent to it. It may have no code, so it must never move a run."""
         return self.find(run) or self.get(run.flow)
+
+    def redacted(self, flow: str) -> frozenset[str]:
+        """The fields that a flow's code marks now, which may be more than it did when a run began."""
+        if flow in self.built_in or flow.startswith((PIPELINE, CANVAS)):
+            return frozenset()
+        definition = self.flows.get(flow)
+        if definition is None and not self._described.may_block:
+            definition = self._described.known(flow)
+        return definition.redacted if definition else frozenset()
 
     def described_route(self, label: str) -> str | None:
         flow = label.rpartition(".")[0]
