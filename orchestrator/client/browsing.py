@@ -237,7 +237,7 @@ def stream_tail(engine: Engine, run_id: str, most: int) -> StreamTail | None:
         first = store.first_of_last_items(connection, run_id, most)
     if first is None:
         return None
-    cursor = streams._Place(run_id, first.visit, first.after_entry, first.position - 1).cursor
+    cursor = streams.Place(run_id, first.visit, first.after_entry, first.position - 1).cursor
     items: list[RunUpdate] = []
     with contextlib.suppress(TimeoutError):
         # Any number of steps may lie between two items.

@@ -29,7 +29,7 @@ from orchestrator_stores.columns import digest
 from orchestrator_stores.engine_state import Debounce
 from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.runs import checkpoints, debounces, lineage, starts
+from orchestrator_stores.runs import checkpoints, debounces, erasure, lineage, starts
 from orchestrator_tasks.canvas.reading import is_signature
 
 POLICIES = ("reject", "ignore", "replace", "allow")
@@ -132,9 +132,15 @@ def start(
     one_statement = policy != "replace" and not (dedupe or debounce or new.definition.handler_events)
     with writing(engine, session, hero, one_statement=one_statement) as unit:
         if dedupe is None:
-            return _insert(engine, unit, new, fields, policy)
-        token = digest(new.definition.name, dedupe, *schema_maps.scope(fields["schema_map"]))
-        return _insert_once(engine, unit, new, fields, policy, token)
+            run = _insert(engine, unit, new, fields, policy)
+        else:
+            token = digest(new.definition.name, dedupe, *schema_maps.scope(fields["schema_map"]))
+            run = _insert_once(engine, unit, new, fields, policy, token)
+        if run.id not in unit.started and erasure.lists_run(unit.connection, run.id):
+            raise InvalidTransition(
+                f"This start would join run {run.id}, which is being erased. Make it once the erasure has committed."
+            )
+        return run
 
 
 def _insert_once(

@@ -27,7 +27,7 @@ _CURSOR = re.compile(r"([0-9a-f]{8})" + 4 * r"-([0-9]{1,18})" + r"(-end)?")
 
 
 @dataclass(slots=True)
-class _Place:
+class Place:
     """What a cursor holds: the last visit, attempt and item that were told, and the fence of the last pause."""
 
     run_id: str
@@ -38,7 +38,7 @@ class _Place:
     ended: bool = False
 
     @classmethod
-    def of(cls, run_id: str, cursor: Any) -> _Place:
+    def of(cls, run_id: str, cursor: Any) -> Place:
         match = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None
         if match is None or match[1] != run_id[-8:]:
             raise _bad_cursor(run_id, cursor)
@@ -60,7 +60,7 @@ def _bad_cursor(run_id: str, cursor: Any) -> InvalidInput:
 class _Watch:
     def __init__(self, engine: Engine, run_id: Any, after: str | None, timeout: Duration | None) -> None:
         self.engine, self.run_id = engine, reading.run_id_of(run_id)
-        self._place = _Place(self.run_id) if after in (None, "") else _Place.of(self.run_id, after)
+        self._place = Place(self.run_id) if after in (None, "") else Place.of(self.run_id, after)
         self._deadline = time.monotonic() + reading.patience(timeout)
         self.has_read = False
         self._too_late = False
@@ -95,7 +95,7 @@ class _Watch:
         """A cursor that lies ahead of the run would hide what is yet to come."""
         engine, place = self.engine, self._place
         reading.refuse_uncommitted(engine, self.run_id)
-        if place == _Place(self.run_id):
+        if place == Place(self.run_id):
             return
         run = reading.load(engine, self.run_id, state=False)
         end = streams.end_of(engine.database.first_row, self.run_id)
@@ -105,7 +105,7 @@ class _Watch:
         if any(told > reached for told, reached in limits):
             raise _bad_cursor(self.run_id, place.cursor)
 
-    def _updates(self, place: _Place, line: Line) -> Iterator[RunUpdate]:
+    def _updates(self, place: Place, line: Line) -> Iterator[RunUpdate]:
         """Moves `place` past the line."""
         if line.visit > place.visit:
             place.visit = line.visit
@@ -121,7 +121,7 @@ class _Watch:
         elif line.source == "run":
             yield from self._stop(place, line)
 
-    def _void(self, place: _Place, attempt: Line) -> int:
+    def _void(self, place: Place, attempt: Line) -> int:
         """How many items an attempt emitted, if its changes were discarded."""
         misused = attempt.outcome == Outcome.PAUSED and attempt.error_type is not None
         if not place.position or not (misused or attempt.outcome in (*_INTERRUPTED, Outcome.REJECTED)):
@@ -129,7 +129,7 @@ class _Watch:
         with self.engine.database.connect() as connection:
             return streams.count_emitted(connection, self.run_id, place.entry, attempt.task_id)
 
-    def _stop(self, place: _Place, line: Line) -> Iterator[RunUpdate]:
+    def _stop(self, place: Place, line: Line) -> Iterator[RunUpdate]:
         status, fence = Status(line.outcome or ""), line.position
         if not (status.ended or (status is Status.PAUSED and fence > place.pause)):
             return

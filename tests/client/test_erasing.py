@@ -513,3 +513,13 @@ def test_only_a_worker_with_a_flows_code_says_whether_its_runs_are_owed_an_event
         assert flows.result(other.id) == {"card": MARK}
     else:
         assert holding(MARK, dump()) == []
+
+
+@pytest.mark.parametrize("options", [{"debounce": 60}, {"dedupe": 1}, {"on_duplicate": "ignore"}])
+def test_a_start_does_not_join_a_run_that_its_transaction_erases(flows, each, Pay, callers_session, options):
+    flows.start(Pay(card=MARK), key="customer", **options)
+    flows.erase(key="customer", force=True, session=callers_session)
+    with pytest.raises(InvalidTransition, match="being erased"):
+        flows.start(Pay(card="new"), key="customer", session=callers_session, **options)
+    callers_session.commit()
+    assert flows.start(Pay(card="new"), key="customer", **options).state["card"] == "new"

@@ -66,7 +66,8 @@ def remove_unless_held(connection: sa.Connection, event_ids: Sequence[int]) -> N
     """
     # A run takes its copy under this lock.
     connection.execute(sa.select(events.c.id).where(events.c.id.in_(event_ids)).order_by(events.c.id).with_for_update())
-    held = set(connection.scalars(sa.select(inbox.c.event_id).where(inbox.c.event_id.in_(event_ids)).distinct()))
+    copies = sa.select(inbox.c.event_id).where(inbox.c.kind == InboxKind.EVENT.value).distinct()
+    held = set(connection.scalars(copies.where(inbox.c.event_id.in_(event_ids))))
     awaited = sa.select(events.c.id).join(subscriptions, ADDRESSED).where(events.c.id.in_(event_ids)).distinct()
     spent = events.c.id.in_(set(event_ids) - held - set(connection.scalars(awaited)))
     connection.execute(events.delete().where(spent, events.c.dedupe.is_(None)))

@@ -52,6 +52,11 @@ def listed(connection: sa.Connection, request: str, kind: Kind, after: int = 0) 
     return [Item(name, json.loads(detail or "null"), item_id) for name, detail, item_id in rows]
 
 
+def lists_run(connection: sa.Connection, run_id: str) -> bool:
+    this = sa.and_(inbox.c.run_id == _LIST, inbox.c.state == Kind.RUN.value, inbox.c.name == run_id)
+    return connection.execute(sa.select(inbox.c.id).where(this).limit(1)).first() is not None
+
+
 def requests(connection: sa.Connection) -> list[str]:
     """The erasures that are not complete."""
     return list(connection.scalars(sa.select(inbox.c.sender).where(inbox.c.run_id == _LIST).distinct()))
