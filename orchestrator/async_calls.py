@@ -7,12 +7,10 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Any, Literal, Protocol, TypeVar, Unpack
 
-from celery.canvas import Signature
-
-from orchestrator.authoring.flow import Flow
-from orchestrator.authoring.options import Event, Signal
+from orchestrator.authoring.flow import Flow, Result
+from orchestrator.authoring.options import Event, Payload, Signal
 from orchestrator.client import actions, asking, reading, streams
 from orchestrator.client.reading import Filters
 from orchestrator.durations import Duration
@@ -24,6 +22,13 @@ from orchestrator.snapshots import HistoryEntry, Run, RunUpdate
 
 T = TypeVar("T")
 OnDuplicate = Literal["reject", "ignore", "replace", "allow"]
+NO_PAYLOAD: Any = None  # a default that suits every type of payload
+
+
+class Canvas(Protocol):
+    """Celery's `Signature`. To mypy that is `Any`, which in a union would take the type from the flow beside it."""
+
+    def freeze(self) -> Any: ...
 
 
 class AsyncCalls:
@@ -56,7 +61,7 @@ class AsyncCalls:
 
     async def astart(
         self,
-        flow: Flow | Signature | str,
+        flow: Flow[Result] | Canvas | str,
         *,
         state: Mapping[str, Any] | None = None,
         hero: Any = None,
@@ -71,7 +76,7 @@ class AsyncCalls:
         queue: str | None = None,
         priority: int | None = None,
         fair_key: Any = None,
-    ) -> Run:
+    ) -> Run[Result]:
         """`start` for async callers.
 
         >>> run = await flows.astart(Checkout(order_id=order.id), hero=order)
@@ -82,7 +87,7 @@ class AsyncCalls:
 
     async def astart_many(
         self,
-        flows: Iterable[Flow | Signature],
+        flows: Iterable[Flow[Result] | Canvas],
         *,
         session: Any = None,
         context: Mapping[str, Any] | None = None,
@@ -90,16 +95,16 @@ class AsyncCalls:
         queue: str | None = None,
         priority: int | None = None,
         fair_key: Any = None,
-    ) -> list[Run]:
+    ) -> list[Run[Result]]:
         """`start_many` for async callers."""
         call = partial(self.start_many, flows, context=context, delay=delay, queue=queue, priority=priority)
         return await self._write(partial(call, fair_key=fair_key), session)
 
     async def asignal(
         self,
-        id: str,
-        name: str | Signal,
-        payload: Any = None,
+        id: str | Run,
+        name: str | Signal[Payload],
+        payload: Payload = NO_PAYLOAD,
         *,
         dedupe: Any = None,
         visit: int | None = None,
@@ -111,9 +116,9 @@ class AsyncCalls:
 
     async def aask(
         self,
-        id: str,
-        name: str | Signal,
-        payload: Any = None,
+        id: str | Run,
+        name: str | Signal[Payload],
+        payload: Payload = NO_PAYLOAD,
         *,
         timeout: Duration | None = asking.TIMEOUT,
         dedupe: Any = None,
@@ -123,14 +128,20 @@ class AsyncCalls:
         return await asking.aask(self.engine, id, name, payload, timeout, dedupe, by)
 
     async def apublish(
-        self, name: str | Event, payload: Any = None, *, key: Any = None, dedupe: Any = None, session: Any = None
+        self,
+        name: str | Event[Payload],
+        payload: Payload = NO_PAYLOAD,
+        *,
+        key: Any = None,
+        dedupe: Any = None,
+        session: Any = None,
     ) -> bool:
         """`publish` for async callers."""
         return await self._write(partial(self.publish, name, payload, key=key, dedupe=dedupe), session)
 
     # Reading.
 
-    async def aget(self, id: str, *, session: Any = None) -> Run:
+    async def aget(self, id: str | Run[Result], *, session: Any = None) -> Run[Result]:
         """`get` for async callers."""
         return await self._read(partial(self.get, id), session)
 
@@ -152,16 +163,19 @@ class AsyncCalls:
         return await self._read(partial(self.count, group_by, **filters), session)
 
     async def ahistory(
-        self, id: str, *, limit: int | None = None, after: int | None = None, session: Any = None
+        self, id: str | Run, *, limit: int | None = None, after: int | None = None, session: Any = None
     ) -> list[HistoryEntry]:
         """`history` for async callers."""
         return await self._read(partial(self.history, id, limit=limit, after=after), session)
 
-    async def aresult(self, id: str, timeout: Duration | None = None) -> Any:
+    async def aresult(self, id: str | Run[Result], timeout: Duration | None = None) -> Result:
         """`result` for async callers. It holds no thread and no connection while it waits."""
-        return await reading.aresult(self.engine, id, timeout)
+        result: Result = await reading.aresult(self.engine, id, timeout)
+        return result
 
-    def awatch(self, id: str, after: str | None = None, timeout: Duration | None = None) -> AsyncIterator[RunUpdate]:
+    def awatch(
+        self, id: str | Run, after: str | None = None, timeout: Duration | None = None
+    ) -> AsyncIterator[RunUpdate]:
         """`watch` for async callers. It holds no thread and no connection while it waits.
 
         >>> async for update in flows.awatch(run.id):
@@ -175,33 +189,49 @@ class AsyncCalls:
 
     # Operating.
 
-    async def apause(self, id: str, reason: str | None = None, *, by: str | None = None, session: Any = None) -> Run:
+    async def apause(
+        self, id: str | Run[Result], reason: str | None = None, *, by: str | None = None, session: Any = None
+    ) -> Run[Result]:
         """`pause` for async callers."""
         return await self._write(partial(self.pause, id, reason, by=by), session)
 
-    async def aresume(self, id: str, step: str | None = None, *, by: str | None = None, session: Any = None) -> Run:
+    async def aresume(
+        self, id: str | Run[Result], step: str | None = None, *, by: str | None = None, session: Any = None
+    ) -> Run[Result]:
         """`resume` for async callers."""
         return await self._write(partial(self.resume, id, step, by=by), session)
 
-    async def askip(self, id: str, *, by: str | None = None, visit: int | None = None, session: Any = None) -> Run:
+    async def askip(
+        self, id: str | Run[Result], *, by: str | None = None, visit: int | None = None, session: Any = None
+    ) -> Run[Result]:
         """`skip` for async callers."""
         return await self._write(partial(self.skip, id, by=by, visit=visit), session)
 
     async def acancel(
-        self, id: str, reason: str | None = None, force: bool = False, *, by: str | None = None, session: Any = None
-    ) -> Run:
+        self,
+        id: str | Run[Result],
+        reason: str | None = None,
+        force: bool = False,
+        *,
+        by: str | None = None,
+        session: Any = None,
+    ) -> Run[Result]:
         """`cancel` for async callers."""
         return await self._write(partial(self.cancel, id, reason, force, by=by), session)
 
-    async def arestart(self, id: str, step: str | None = None, *, by: str | None = None, session: Any = None) -> Run:
+    async def arestart(
+        self, id: str | Run[Result], step: str | None = None, *, by: str | None = None, session: Any = None
+    ) -> Run[Result]:
         """`restart` for async callers."""
         return await self._write(partial(self.restart, id, step, by=by), session)
 
-    async def awake(self, id: str, *, by: str | None = None, session: Any = None) -> Run:
+    async def awake(self, id: str | Run[Result], *, by: str | None = None, session: Any = None) -> Run[Result]:
         """`wake` for async callers."""
         return await self._write(partial(self.wake, id, by=by), session)
 
-    async def apatch(self, id: str, changes: Mapping[str, Any], *, by: str | None = None, session: Any = None) -> Run:
+    async def apatch(
+        self, id: str | Run[Result], changes: Mapping[str, Any], *, by: str | None = None, session: Any = None
+    ) -> Run[Result]:
         """`patch` for async callers."""
         return await self._write(partial(self.patch, id, changes, by=by), session)
 
@@ -244,7 +274,7 @@ class AsyncCalls:
 
     async def aerase(
         self,
-        id: str | None = None,
+        id: str | Run | None = None,
         *,
         hero: Any = None,
         key: Any = None,

@@ -16,16 +16,16 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 from celery import Celery
 from celery.canvas import Signature
 
-from orchestrator.async_calls import AsyncCalls
+from orchestrator.async_calls import NO_PAYLOAD, AsyncCalls, Canvas, OnDuplicate
 from orchestrator.authoring.compiler import compile_flow, refuse_conflicting_limits
 from orchestrator.authoring.definition import PIPELINE, Definition
-from orchestrator.authoring.flow import Flow
-from orchestrator.authoring.options import Event, Signal
+from orchestrator.authoring.flow import Flow, Result
+from orchestrator.authoring.options import Event, Payload, Signal
 from orchestrator.authoring.timetables import Schedule, timetable
 from orchestrator.canvas.interpreter import Interpreter
 from orchestrator.client import actions, admin, asking, erasing, reading, signalling, starting, streams
 from orchestrator.client.debouncing import Debouncing
-from orchestrator.client.reading import Filters
+from orchestrator.client.reading import Filters, run_id_of
 from orchestrator.client.targets import RunTarget
 from orchestrator.client.views import snapshot
 from orchestrator.display import dump
@@ -57,7 +57,6 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 F = TypeVar("F", bound=Flow)
 Listener = TypeVar("Listener", bound=Callable[[RunEvent], Any])
-OnDuplicate = Literal["reject", "ignore", "replace", "allow"]
 
 
 class Orchestrator(AsyncCalls):
@@ -207,7 +206,7 @@ class Orchestrator(AsyncCalls):
 
     def start(
         self,
-        flow: Flow | Signature | str,
+        flow: Flow[Result] | Canvas | str,
         *,
         state: Mapping[str, Any] | None = None,
         hero: Any = None,
@@ -222,7 +221,7 @@ class Orchestrator(AsyncCalls):
         queue: str | None = None,
         priority: int | None = None,
         fair_key: Any = None,
-    ) -> Run:
+    ) -> Run[Result]:
         """Start a run, and return once its row is written. With a session or a hero, it commits when that does.
 
         A repeated `dedupe` starts nothing and returns the first run, even if that has ended. With `debounce`, starts
@@ -237,7 +236,7 @@ class Orchestrator(AsyncCalls):
 
     def start_many(
         self,
-        flows: Iterable[Flow | Signature],
+        flows: Iterable[Flow[Result] | Canvas],
         *,
         session: Any = None,
         context: Mapping[str, Any] | None = None,
@@ -245,16 +244,16 @@ class Orchestrator(AsyncCalls):
         queue: str | None = None,
         priority: int | None = None,
         fair_key: Any = None,
-    ) -> list[Run]:
+    ) -> list[Run[Result]]:
         """Start all of these runs in one transaction, or none."""
         where = starting.Placement(context, delay, queue, priority, fair_key)
         return [snapshot(run) for run in starting.start_many(self.engine, flows, where, session)]
 
     def signal(
         self,
-        id: str,
-        name: str | Signal,
-        payload: Any = None,
+        id: str | Run,
+        name: str | Signal[Payload],
+        payload: Payload = NO_PAYLOAD,
         *,
         dedupe: Any = None,
         visit: int | None = None,
@@ -269,9 +268,9 @@ class Orchestrator(AsyncCalls):
 
     def ask(
         self,
-        id: str,
-        name: str | Signal,
-        payload: Any = None,
+        id: str | Run,
+        name: str | Signal[Payload],
+        payload: Payload = NO_PAYLOAD,
         *,
         timeout: Duration | None = asking.TIMEOUT,
         dedupe: Any = None,
@@ -286,7 +285,13 @@ class Orchestrator(AsyncCalls):
         return asking.ask(self.engine, id, name, payload, timeout, dedupe, by)
 
     def publish(
-        self, name: str | Event, payload: Any = None, *, key: Any = None, dedupe: Any = None, session: Any = None
+        self,
+        name: str | Event[Payload],
+        payload: Payload = NO_PAYLOAD,
+        *,
+        key: Any = None,
+        dedupe: Any = None,
+        session: Any = None,
     ) -> bool:
         """Send an event to every run that waits for it. False if this `dedupe` has been published before.
 
@@ -296,7 +301,7 @@ class Orchestrator(AsyncCalls):
 
     # Reading.
 
-    def get(self, id: str, *, session: Any = None) -> Run:
+    def get(self, id: str | Run[Result], *, session: Any = None) -> Run[Result]:
         """The run as it is now, or as the caller's transaction has left it. Raises `RunNotFound`."""
         return reading.get(self.engine, id, session)
 
@@ -321,16 +326,20 @@ class Orchestrator(AsyncCalls):
         return reading.count(self.engine, filters, group_by, session)
 
     def history(
-        self, id: str, *, limit: int | None = None, after: int | None = None, session: Any = None
+        self, id: str | Run, *, limit: int | None = None, after: int | None = None, session: Any = None
     ) -> list[HistoryEntry]:
         """A run's attempts, signals and operator actions, oldest first. `after` is an entry's id."""
         return reading.history(self.engine, id, limit, after, session)
 
-    def result(self, id: str, timeout: Duration | None = None) -> Any:
-        """Wait for a run's result. Raises `RunFailed`, `RunCancelled`, `RunPaused` or `TimeoutError`."""
-        return reading.result(self.engine, id, timeout)
+    def result(self, id: str | Run[Result], timeout: Duration | None = None) -> Result:
+        """Wait for a run's result. Raises `RunFailed`, `RunCancelled`, `RunPaused` or `TimeoutError`.
 
-    def watch(self, id: str, after: str | None = None, timeout: Duration | None = None) -> Iterator[RunUpdate]:
+        Given a `Run`, the result has the type that its flow declares. Given an id, it is JSON values.
+        """
+        result: Result = reading.result(self.engine, id, timeout)
+        return result
+
+    def watch(self, id: str | Run, after: str | None = None, timeout: Duration | None = None) -> Iterator[RunUpdate]:
         """Yield what a run emits and does until it ends. `after` is the `cursor` of the last update that was seen.
 
         >>> for update in flows.watch(run.id):
@@ -345,38 +354,54 @@ class Orchestrator(AsyncCalls):
     # Operating. Each of these raises `InvalidTransition` where it makes no sense, keeps `by` in the history, and
     # joins the caller's transaction as `start` does.
 
-    def pause(self, id: str, reason: str | None = None, *, by: str | None = None, session: Any = None) -> Run:
+    def pause(
+        self, id: str | Run[Result], reason: str | None = None, *, by: str | None = None, session: Any = None
+    ) -> Run[Result]:
         """Hold a run, once its running attempt has ended. No due time or deadline moves."""
-        return self._act("pause", RunTarget(id), session, by=by, reason=reason)
+        return self._act("pause", RunTarget(run_id_of(id)), session, by=by, reason=reason)
 
-    def resume(self, id: str, step: str | None = None, *, by: str | None = None, session: Any = None) -> Run:
+    def resume(
+        self, id: str | Run[Result], step: str | None = None, *, by: str | None = None, session: Any = None
+    ) -> Run[Result]:
         """Let a paused run go on with a fresh retry budget, where it was or at `step`."""
-        return self._act("resume", RunTarget(id), session, by=by, to_step=step)
+        return self._act("resume", RunTarget(run_id_of(id)), session, by=by, to_step=step)
 
-    def skip(self, id: str, *, by: str | None = None, visit: int | None = None, session: Any = None) -> Run:
+    def skip(
+        self, id: str | Run[Result], *, by: str | None = None, visit: int | None = None, session: Any = None
+    ) -> Run[Result]:
         """Go on without the step or hook that the run is at. With `visit`, only if it is still that one."""
-        return self._act("skip", RunTarget(id, visit), session, by=by)
+        return self._act("skip", RunTarget(run_id_of(id), visit), session, by=by)
 
     def cancel(
-        self, id: str, reason: str | None = None, force: bool = False, *, by: str | None = None, session: Any = None
-    ) -> Run:
+        self,
+        id: str | Run[Result],
+        reason: str | None = None,
+        force: bool = False,
+        *,
+        by: str | None = None,
+        session: Any = None,
+    ) -> Run[Result]:
         """End a run and its children, after their hooks and compensations; or, with `force`, at once and without."""
-        return self._act("cancel", RunTarget(id), session, by=by, reason=reason, force=force)
+        return self._act("cancel", RunTarget(run_id_of(id)), session, by=by, reason=reason, force=force)
 
-    def restart(self, id: str, step: str | None = None, *, by: str | None = None, session: Any = None) -> Run:
+    def restart(
+        self, id: str | Run[Result], step: str | None = None, *, by: str | None = None, session: Any = None
+    ) -> Run[Result]:
         """A new run from an ended run's last state: where it ended, with the same idempotency keys, or at `step`."""
-        return self._act("restart", RunTarget(id), session, by=by, to_step=step)
+        return self._act("restart", RunTarget(run_id_of(id)), session, by=by, to_step=step)
 
-    def wake(self, id: str, *, by: str | None = None, session: Any = None) -> Run:
+    def wake(self, id: str | Run[Result], *, by: str | None = None, session: Any = None) -> Run[Result]:
         """Make due now what a delay, a retry's wait or `ctx.stay` holds back."""
-        return self._act("wake", RunTarget(id), session, by=by)
+        return self._act("wake", RunTarget(run_id_of(id)), session, by=by)
 
-    def patch(self, id: str, changes: Mapping[str, Any], *, by: str | None = None, session: Any = None) -> Run:
+    def patch(
+        self, id: str | Run[Result], changes: Mapping[str, Any], *, by: str | None = None, session: Any = None
+    ) -> Run[Result]:
         """Change fields of a run that is not running. The flow validates them.
 
         >>> flows.patch(run.id, {"email": "new@example.com"}, by="support")
         """
-        return actions.perform(self.engine, actions.Patch.of(changes, by), RunTarget(id), session)
+        return actions.perform(self.engine, actions.Patch.of(changes, by), RunTarget(run_id_of(id)), session)
 
     def _act(self, name: str, target: RunTarget, session: Any, **options: Any) -> Run:
         return actions.perform(self.engine, actions.action_named(name, **options), target, session)
@@ -420,7 +445,7 @@ class Orchestrator(AsyncCalls):
 
     def erase(
         self,
-        id: str | None = None,
+        id: str | Run | None = None,
         *,
         hero: Any = None,
         key: Any = None,

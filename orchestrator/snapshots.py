@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
+from typing_extensions import TypeVar
 
 from orchestrator import redaction
 from orchestrator_stores.enums import Status
+
+Result = TypeVar("Result", covariant=True, default=Any)
 
 
 class Progress(NamedTuple):
@@ -28,7 +31,19 @@ class Children(BaseModel):
     paused: int
 
 
-class Run(BaseModel):
+if TYPE_CHECKING:
+
+    class _Model(BaseModel, Generic[Result]): ...
+
+else:
+
+    class _Model(BaseModel):
+        def __class_getitem__(cls, result):
+            # No field depends on the result's type, so every run has one class and one JSON schema.
+            return cls
+
+
+class Run(_Model[Result]):
     """A run as it was when read. Call `flows.get(run.id)` for a newer picture.
 
     >>> run = flows.start(Checkout(order_id=1))
@@ -70,7 +85,7 @@ class Run(BaseModel):
     redacted: list[str]
     _hidden: tuple[str, ...] = ()
 
-    def masked(self) -> Run:
+    def masked(self) -> Self:
         """The run as people may see it: without its `redacted` fields' values, or those that it got from other runs."""
         if not (self.redacted or self._hidden):
             return self
@@ -86,7 +101,7 @@ class Run(BaseModel):
         return [entry.model_copy(update=self._without(hidden, entry, shown)) for entry in entries]
 
     def _secrets(self) -> list[str]:
-        return redaction.spelt_out({*self._hidden, *redaction.values_under(self.redacted, self.state)})
+        return redaction.spelt_out({*self._hidden, *redaction.values_under(self.redacted, self.state, self.result)})
 
     def _without(self, hidden: Collection[str], model: BaseModel, fields: Iterable[str]) -> dict[str, Any]:
         return {name: redaction.mask(getattr(model, name), self.redacted, hidden) for name in fields}

@@ -12,6 +12,7 @@ from orchestrator.authoring.bounds import Bounds
 from orchestrator.authoring.definition import PIPELINE, Code, Definition, Hook, StepSpec, Timing
 from orchestrator.authoring.flow import Flow
 from orchestrator.authoring.options import Event, Limit, Retry, Signal
+from orchestrator.authoring.result_types import ResultType
 from orchestrator.authoring.state import FlowCodec, refuse_unsaved_fields
 from orchestrator.authoring.steps import Mark, Step
 from orchestrator.durations import seconds
@@ -45,6 +46,7 @@ def compile_flow(cls: type[Flow], bounds: Callable[[], Bounds]) -> Definition:
         following = following if specs[step].branch else step
     specs = dict(reversed(specs.items()))
     _check_links(name, steps, specs)
+    _check_last_steps(name, specs, cls.__flow_result__)
     handlers = _handlers(cls, name, marks, retry, specs)
     listeners = [*specs.values(), *handlers.values()]
     if finalize := getattr(cls, FINALIZE, None):
@@ -240,6 +242,17 @@ def _check_links(flow: str, steps: dict[str, Step], specs: dict[str, StepSpec]) 
                 )
 
 
+def _check_last_steps(flow: str, specs: dict[str, StepSpec], result: ResultType | None) -> None:
+    if result is None or result.allows_none:
+        return
+    for name, spec in specs.items():
+        if spec.next is None and spec.retry.then == "skip":
+            raise DefinitionError(
+                f'{flow}.{name} has then="skip" and no step after it, so a run could finish without its '
+                f"{result.name}. Add a step that gives ctx.finish one."
+            )
+
+
 def _differ(first: Signal | Event, other: Signal | Event) -> bool:
     """True if these two of one name cannot both be meant. Events may differ in their keys and models."""
     return type(first) is not type(other) or (isinstance(other, Signal) and first != other)
@@ -306,8 +319,9 @@ def _instance(value: Any, kind: type, what: str) -> Any:
     return value
 
 
-def _redacted_names(cls: type, listeners: Sequence[StepSpec]) -> frozenset[str]:
+def _redacted_names(cls: type[Flow], listeners: Sequence[StepSpec]) -> frozenset[str]:
     """Those of the marked fields, and of the signals and events whose payload is marked as a whole."""
     waits = [wait for spec in listeners for wait in spec.waits]
-    of_fields = marked_names([cls, *(wait.model for wait in waits)])
+    result = cls.__flow_result__.kind if cls.__flow_result__ else None
+    of_fields = marked_names([cls, result, *(wait.model for wait in waits)])
     return frozenset({*of_fields, *(wait.name for wait in waits if is_marked_whole(wait.model))})

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, Unpack, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict
+from typing_extensions import TypeVar
 
 from orchestrator.authoring.options import Retry
+from orchestrator.authoring.result_types import ResultType
 from orchestrator.authoring.steps import Step
 from orchestrator.errors import DefinitionError, nearest
 from orchestrator.redaction import MASK, marked_names
+
+Result = TypeVar("Result", default=Any)
 
 
 class FlowOptions(TypedDict, total=False):
@@ -32,18 +38,25 @@ class _Body(dict[str, Any]):
 
 
 if TYPE_CHECKING:
-    from pydantic._internal._model_construction import ModelMetaclass
+    # Under a metaclass of ours, type checkers would not make a constructor from the fields.
+    class _Model(BaseModel, Generic[Result]): ...
+
 else:
-    ModelMetaclass = type(BaseModel)
+
+    class _FlowType(type(BaseModel)):
+        @classmethod
+        def __prepare__(cls, *args, **kwargs):
+            return _Body()
+
+    class _Model(BaseModel, metaclass=_FlowType):
+        def __class_getitem__(cls, arguments):
+            # Pydantic would make a class of `Flow[Receipt]`, and every generic flow would have to repeat its variable.
+            if cls is _Model or _Model in cls.__bases__:
+                return GenericAlias(cls, arguments)
+            return super().__class_getitem__(arguments)
 
 
-class _FlowType(ModelMetaclass):
-    @classmethod
-    def __prepare__(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return _Body()
-
-
-class Flow(BaseModel, metaclass=_FlowType):
+class Flow(_Model[Result]):
     """A pydantic model whose fields are a run's state, and whose `@step` methods are what it does.
 
     >>> class Checkout(Flow, version=2, queue="payments"):
@@ -54,6 +67,8 @@ class Flow(BaseModel, metaclass=_FlowType):
 
     Class keywords are `name`, `version`, `queue`, `retry`, `express` and `needs_hero`. A subclass inherits all
     but the first two. A flow may also define `cancel_if`, `finalize` and `upgrade`.
+
+    `class Checkout(Flow[Receipt])` declares what its steps give `ctx.finish`, and what `flows.result(run)` returns.
     """
 
     model_config = ConfigDict(
@@ -65,6 +80,7 @@ class Flow(BaseModel, metaclass=_FlowType):
     )
 
     __flow_options__: ClassVar[FlowOptions] = {}
+    __flow_result__: ClassVar[ResultType | None] = None
 
     def __init_subclass__(cls, **options: Unpack[FlowOptions]) -> None:
         known = FlowOptions.__annotations__
@@ -75,6 +91,25 @@ class Flow(BaseModel, metaclass=_FlowType):
                 )
         cls.__flow_options__ = {**cls.__flow_options__, "name": cls.__name__, "version": 1, **options}
         super().__init_subclass__()
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        super().__pydantic_init_subclass__(**options)
+        for base in vars(cls).get("__orig_bases__", ()):
+            if get_origin(base) is Flow and get_args(base) != (Any,):
+                if len(get_args(base)) != 1:
+                    raise DefinitionError(f"Flow[...] takes one type, that of the result of {cls.__name__}.")
+                cls.__flow_result__ = ResultType(get_args(base)[0], cls.__name__)
+        if cls.__flow_result__ is None:
+            return
+        generic = cls.__pydantic_generic_metadata__
+        if origin := generic["origin"]:
+            arguments = dict(zip(origin.__pydantic_generic_metadata__["parameters"], generic["args"], strict=False))
+            cls.__flow_result__ = cls.__flow_result__.given(arguments, cls.__name__)
+        for name, member in vars(cls).items():
+            method = member.function if isinstance(member, Step) else member
+            if inspect.isfunction(method):
+                cls.__flow_result__.refuse_other(method, f"{cls.__name__}.{name}")
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         fields = type(self).model_fields

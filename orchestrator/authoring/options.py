@@ -7,9 +7,11 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 from pydantic import PydanticUserError, TypeAdapter
+from typing_extensions import TypeVar
 
 from orchestrator import validation
 from orchestrator.durations import Duration, seconds
@@ -17,6 +19,10 @@ from orchestrator.errors import DefinitionError, NonRetryable, StepTimeout
 from orchestrator.validation import one_of, whole
 
 ErrorTypes = type[BaseException] | tuple[type[BaseException], ...]
+
+Payload = TypeVar("Payload", default=Any)
+# The flow that a key is read from. Without the bound, pyright takes a lambda's argument for an `object`.
+State = TypeVar("State", bound=Any, default=Any)
 
 _PERIODS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -89,7 +95,7 @@ class _Awaited:
 
 
 @dataclass(frozen=True)
-class Signal(_Awaited):
+class Signal(_Awaited, Generic[Payload]):
     """A message to one run. With `queue=True` every one is kept, in order, as in a mailbox.
 
     >>> Signal("approval", Verdict)
@@ -97,16 +103,36 @@ class Signal(_Awaited):
 
     queue: bool = False
 
+    if TYPE_CHECKING:
+        # The second is for no model, and for one that is no class, such as a union.
+        @overload
+        def __init__(self, name: str, model: type[Payload], queue: bool = False) -> None: ...
+        @overload
+        def __init__(self, name: str, model: object = None, queue: bool = False) -> None: ...
+        def __init__(self, name: str, model: object = None, queue: bool = False) -> None: ...
+
 
 @dataclass(frozen=True)
-class Event(_Awaited):
+class Event(_Awaited, Generic[Payload, State]):
     """A message to every run that waits for its name and key.
 
     >>> Event("payment.settled", key=lambda flow: flow.charge_id)
     """
 
     _: KW_ONLY
-    key: Callable[[Any], Any] | None = None
+    key: Callable[[State], object] | None = None
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(
+            self, name: str, model: type[Payload], *, key: Callable[[State], object] | None = None
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, name: str, model: object = None, *, key: Callable[[State], object] | None = None
+        ) -> None: ...
+        def __init__(self, name: str, model: object = None, *, key: Any = None) -> None: ...
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -117,7 +143,7 @@ class Event(_Awaited):
 
 
 @dataclass(eq=False)
-class Limit:
+class Limit(Generic[State]):
     """How many attempts may run at once, and start per period, across all workers.
 
     Steps share a limit when they are given the same object, or limits of the same `name`.
@@ -127,10 +153,14 @@ class Limit:
 
     concurrency: int | None = None
     rate: str | None = None
-    key: Callable[[Any], Any] | None = None
+    key: Callable[[State], object] | None = None
     name: str | None = None
     starts: int | None = field(init=False, default=None, repr=False)
     period: float | None = field(init=False, default=None, repr=False)
+
+    if not TYPE_CHECKING:
+        # The alias that `Generic` makes would stand between `__post_init__` and the module that it looks for.
+        __class_getitem__ = classmethod(GenericAlias)
 
     def take_name(self, first_step: str) -> None:
         """A module's variable names it if one holds it, since workers may import its steps in any order."""

@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import inspect
 import types
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, Unpack, overload
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
 from orchestrator.authoring.options import Event, Limit, Retry, Signal
+from orchestrator.authoring.results import StepResult
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, nearest
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Awaited = str | Signal | Event
+Body = Callable[[Any, Any], StepResult | Awaitable[StepResult | None] | None]
+When = Duration | Callable[[Any], Duration | datetime] | Callable[[Any, datetime], Duration | datetime]
 
 HOOKS = ("on_enter", "on_exit", "on_reset", "on_resume", "guard", "after", "compensate")
 
 
 class StepOptions(TypedDict, total=False):
-    delay: Duration | Callable[..., Any]
+    delay: When
     timeout: Duration | None
     retry: Retry
     queue: str | None
     skip_if: Callable[[Any], Any]
     wait_for: Awaited | Sequence[Awaited]
-    deadline: Duration | Callable[..., Any] | None
+    deadline: When | None
     on_deadline: str | None
     branch: bool
     recovery: Literal["rerun", "pause"]
@@ -90,8 +94,10 @@ class Step:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"A step has no hook {name!r}.{nearest(name, HOOKS)}")
+    if not TYPE_CHECKING:  # so that they report a misspelt hook too
+
+        def __getattr__(self, name):
+            raise AttributeError(f"A step has no hook {name!r}.{nearest(name, HOOKS)}")
 
     def on_enter(self, method: Method) -> Method:
         """Once per visit, checkpointed before the first tick."""
@@ -135,9 +141,9 @@ class Step:
 
 
 @overload
-def step(function: Callable[..., Any], /) -> Step: ...
+def step(function: Body, /) -> Step: ...
 @overload
-def step(**options: Unpack[StepOptions]) -> Callable[[Callable[..., Any]], Step]: ...
+def step(**options: Unpack[StepOptions]) -> Callable[[Body], Step]: ...
 def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOptions]) -> Any:
     """Mark a method of a `Flow` as a step. Steps run in the order of the class body.
 

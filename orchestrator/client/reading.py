@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 from uuid import UUID
 
 from orchestrator import validation
+from orchestrator.authoring.result_types import result_type_of
 from orchestrator.client import waiting
 from orchestrator.client.views import history_entry, snapshot, with_current_entry
 from orchestrator.durations import Duration, seconds
@@ -36,7 +37,7 @@ class Filters(TypedDict, total=False):
     step: str | None
     hero: Any
     key: Any
-    parent: str | None
+    parent: str | Run | None
     error: str | type[BaseException] | None
     since: datetime | Duration | None
 
@@ -163,35 +164,43 @@ def refuse_uncommitted(engine: Engine, run_id: str) -> None:
         raise RunNotFound(f"Run {run_id} cannot begin until its start is committed. Wait for it after that.")
 
 
-def result(engine: Engine, run_id: Any, timeout: Duration | None) -> Any:
-    run_id = run_id_of(run_id)
-    run = waiting.until(engine, run_id, partial(_if_stopped, engine, run_id), patience(timeout), strict=True)
-    if run is None:
+class _Stopped(NamedTuple):
+    run: Run
+    result: str | None  # what `ctx.finish` was given, as JSON text
+
+
+def result(engine: Engine, given: Any, timeout: Duration | None) -> Any:
+    run_id = run_id_of(given)
+    stopped = waiting.until(engine, run_id, partial(_if_stopped, engine, run_id), patience(timeout), strict=True)
+    if stopped is None:
         raise timed_out(engine, run_id)
-    return _result_of(run)
+    return _result_of(engine, stopped, typed=isinstance(given, Run))
 
 
-async def aresult(engine: Engine, run_id: Any, timeout: Duration | None) -> Any:
-    run_id = run_id_of(run_id)
-    run = await waiting.auntil(engine, run_id, partial(_if_stopped, engine, run_id), patience(timeout), strict=True)
-    if run is None:
+async def aresult(engine: Engine, given: Any, timeout: Duration | None) -> Any:
+    run_id = run_id_of(given)
+    stopped = await waiting.auntil(engine, run_id, partial(_if_stopped, engine, run_id), patience(timeout), strict=True)
+    if stopped is None:
         raise await waiting.aread(engine, partial(timed_out, engine, run_id))
-    return _result_of(run)
+    return _result_of(engine, stopped, typed=isinstance(given, Run))
 
 
-def _if_stopped(engine: Engine, run_id: str) -> Run | None:
+def _if_stopped(engine: Engine, run_id: str) -> _Stopped | None:
     refuse_uncommitted(engine, run_id)
     # The state may be large, so it is read only at the end. By then a paused run may have been resumed.
     for state in (False, True):
         run = load(engine, run_id, state=state)
         if not run.status.ended and run.status is not Status.PAUSED:
             return None
-    return snapshots(engine, [run])[0]
+    return _Stopped(snapshots(engine, [run])[0], run.result)
 
 
-def _result_of(run: Run) -> Any:
+def _result_of(engine: Engine, stopped: _Stopped, *, typed: bool) -> Any:
+    run = stopped.run
     if run.status is Status.FINISHED:
-        return run.result
+        definition = engine.registry.flows.get(run.flow)
+        declared = result_type_of(definition.source) if typed and definition else None
+        return declared.load(stopped.result, f"The result of run {run.id}") if declared else run.result
     error = {Status.FAILED: RunFailed, Status.CANCELLED: RunCancelled, Status.PAUSED: RunPaused}[run.status]
     raise error(
         f"Run {run.id} of {run.flow} {'has' if error is RunFailed else 'is'} {run.status}: {run.masked().reason}", run

@@ -18,7 +18,7 @@ from orchestrator.maintenance.scheduling import Scheduler
 from orchestrator.maintenance.sweeper import delete_expired
 from orchestrator.runtime import delivery, publishing
 from orchestrator.runtime.observers import Listening, RunEvent
-from orchestrator.snapshots import Run
+from orchestrator.snapshots import Result, Run
 from orchestrator.testing.environment import Manual
 from orchestrator.worker.attempt import ProcessDeath
 from orchestrator_stores import workers
@@ -127,7 +127,7 @@ class Harness:
         """Move the clock forward and run nothing, as if every worker were down."""
         self.now += timedelta(seconds=seconds(duration, "The duration"))
 
-    def speedrun(self, run_id: str) -> Run:
+    def speedrun(self, run_id: str | Run[Result]) -> Run[Result]:
         """Jump from timer to timer until the run ends, pauses or needs a signal, and return it.
 
         It stops at a wait even if that has a deadline; use `advance` to let one pass.

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
+from orchestrator.async_calls import OnDuplicate
 from orchestrator.client import asking
-from orchestrator.facade import OnDuplicate
 from orchestrator.maintenance.repair import LISTED_RUNS
 from orchestrator.snapshots import Run
 from orchestrator_stores.enums import Status

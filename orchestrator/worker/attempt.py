@@ -14,6 +14,7 @@ from orchestrator.authoring import payloads
 from orchestrator.authoring.definition import Definition, StepSpec, Timing
 from orchestrator.authoring.hidden_values import Secrets
 from orchestrator.authoring.options import Event, Limit
+from orchestrator.authoring.result_types import result_type_of
 from orchestrator.authoring.results import Received, StepResult
 from orchestrator.durations import moment
 from orchestrator.errors import Rejected, RetryLater, StateError, StepMisuse, StepTimeout
@@ -84,6 +85,7 @@ class Attempt:
         token = current.set(self.active)
         try:
             report = self._load_and_run()
+            self._refuse_missing_result(report)
             if isinstance(report, inputs.Returned | inputs.HookDone | inputs.Opened | inputs.Prepared):
                 self._save()
             return report
@@ -320,6 +322,19 @@ class Attempt:
         if value and value.kind == "wait" and not (self.spec.waits and self.run.entered_at):
             raise StepMisuse(f"{where} returned ctx.wait(), which needs a step that has been entered and has wait_for.")
         return value
+
+    def _refuse_missing_result(self, report: inputs.AttemptReport) -> None:
+        """Going on from the last step finishes the run with no value, which its declared result may not allow."""
+        declared, spec = result_type_of(self.definition.source), self.spec
+        if declared is None or declared.allows_none or spec.next is not None or spec.name == self.definition.finalizer:
+            return
+        if not isinstance(report, inputs.Returned) or report.hook is HookName.HANDLER:
+            return
+        if report.result.kind in ("done", "skip", "spawn"):
+            raise StepMisuse(
+                f"{self.active.where} would finish the run with no result, but the flow declares {declared.name}. "
+                "End it with ctx.finish(...)."
+            )
 
     def _save(self) -> None:
         ctx = self.ctx

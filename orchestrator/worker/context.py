@@ -9,13 +9,16 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Generic, Literal, overload
 
 from sqlalchemy.orm import Session
+from typing_extensions import TypeVar
 
 from orchestrator import validation
-from orchestrator.authoring.options import Event, Signal
+from orchestrator.authoring.options import Event, Payload, Signal
+from orchestrator.authoring.result_types import result_type_of
 from orchestrator.authoring.results import Ending, Received, StepResult, Undoing
+from orchestrator.authoring.state import encode_payload
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import StepMisuse, nearest
 from orchestrator.machine import position
@@ -30,12 +33,15 @@ from orchestrator_stores.enums import HookName
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.runs import checkpoints
 
+Result = TypeVar("Result", contravariant=True, default=Any)
+Hero = TypeVar("Hero")
+
 _NO_RESULT: Any = object()
 _POLL_EVERY = 0.5
 
 
-class StepContext:
-    """The second argument of every step and hook.
+class StepContext(Generic[Result]):
+    """The second argument of every step and hook. In a `Flow[Receipt]`, `StepContext[Receipt]` types `finish`.
 
     >>> @step
     ... def charge(self, ctx: StepContext):
@@ -56,8 +62,9 @@ class StepContext:
         self.scheduled_for = run.scheduled_for
         self.step_no = run.step_no
         """A cursor of the step's own, saved with each tick. It is 0 when a visit begins."""
-        self.signal: Received | None = None
-        """The signal or event that this tick is for."""
+        # With `None` in place of `Any`, every step that waits would have to rule out what it cannot meet.
+        self.signal: Received | Any = None
+        """The signal or event that this tick is for, or None."""
 
     @property
     def now(self) -> datetime:
@@ -96,6 +103,14 @@ class StepContext:
         if run.options.hero_model:
             return self._engine.integration.load_hero(run, self._active.transaction)
         return (run.hero_type, run.hero_id) if run.hero_type else None
+
+    def hero_as(self, model: type[Hero]) -> Hero:
+        """`hero`, which must be of this class."""
+        hero = self.hero
+        if not isinstance(hero, model):
+            found = "none" if hero is None else f"a {type(hero).__name__}"
+            raise StepMisuse(f"{self._where} needs a hero of class {model.__name__}, but the run has {found}.")
+        return hero
 
     @cached_property
     def results(self) -> Any:
@@ -147,13 +162,14 @@ class StepContext:
         """Keep a value in this attempt's history entry, as its `output`."""
         self._active.output = self._engine.bounds.encode(output, f"The output of {self._where}")
 
-    def received(self, source: Signal | Event | str) -> Any:
+    def received(self, source: Signal[Payload] | Event[Payload] | str) -> Payload:
         """The payload of the signal or event in hand, which must be this one."""
         name = source if isinstance(source, str) else source.name
         if self.signal is None or self.signal.name != name:
             found = "no signal or event" if self.signal is None else repr(self.signal.name)
             raise StepMisuse(f"{self._where} reads {name!r}, but it runs for {found}. Check ctx.signal first.")
-        return self.signal.payload
+        payload: Payload = self.signal.payload
+        return payload
 
     def reply(self, value: Any) -> None:
         """Give `flows.ask` its answer to the signal in hand. It is saved with the checkpoint."""
@@ -203,9 +219,20 @@ class StepContext:
         """Stop until someone resumes the run, which runs this step again."""
         return self._make(StepResult("pause", reason=self._reason(reason, "Paused")))
 
+    @overload
+    def finish(self: StepContext[None]) -> StepResult: ...
+    @overload
+    def finish(self, result: Result) -> StepResult: ...
     def finish(self, result: Any = _NO_RESULT) -> StepResult:
-        """End the run well. Without a `result`, its result is its final state."""
-        value = None if result is _NO_RESULT else self._engine.bounds.encode(result, f"The result of {self._where}")
+        """End the run well. Without a `result`, its result is its final state. A declared result's type must fit."""
+        declared, what = result_type_of(self._active.definition.source), f"The result of {self._where}"
+        if result is _NO_RESULT:
+            if declared and not declared.allows_none:
+                raise StepMisuse(f"{self._where} gave ctx.finish no result, but the flow declares {declared.name}.")
+            return self._make(StepResult("finish"))
+        value = encode_payload(declared.adapter if declared else None, result, self._engine.bounds, what)
+        if declared:
+            self._active.secrets.add(declared.redacted_in(json.loads(value)))
         return self._make(StepResult("finish", value=value))
 
     def fail(self, reason: object = None) -> StepResult:

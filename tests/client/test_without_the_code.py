@@ -239,3 +239,24 @@ def test_the_events_of_an_erased_run_wait_for_a_worker_if_another_run_may_be_owe
     assert (web.erase(run.id), rows("events")) == (1, 1)
     assert erasure.complete_abandoned(flows.engine)
     assert rows("events") == 0
+
+
+def test_a_field_that_was_marked_after_the_run_began_is_masked(flows, h):
+    def deploy(kind):
+        flows.engine.registry.flows.pop("Payout", None)
+
+        @flows.register
+        class Payout(Flow):
+            iban: kind
+
+            @step
+            def pay(self, ctx): ...
+
+        return Payout
+
+    run = flows.start(deploy(str)(iban="DE02120300"))
+    deploy(Annotated[str, Redacted])
+    Describer(flows.engine).store()
+    other, in_use = beside(flows)
+    with in_use:
+        assert other.get(run.id).masked().state == other.runs()[0].masked().state == {"iban": "[redacted]"}
