@@ -8,7 +8,7 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/checkout.py
 
 # Most tests wait on other processes, so more of them run at once than there are cores.
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/celery-types
 	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 # The oldest SQLAlchemy that is supported, with the drivers that it picks for a URL that names none.
@@ -57,6 +57,10 @@ $(VENV)/other-drivers: | $(BIN)/python
 
 $(VENV)/old-celery: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ celery==5.4.0 kombu==5.3.4 billiard==4.2.0 redis==5.2.1
+
+# For the manual's examples only. The library uses parts of Celery that these stubs leave out.
+$(VENV)/celery-types: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ celery-types==0.26.0
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .

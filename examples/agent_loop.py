@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from orchestrator import Flow, Limit, Orchestrator, Retry, Signal, StepContext, StepTimeout, step
+from orchestrator import Flow, Limit, Orchestrator, Retry, Signal, StepContext, StepResult, StepTimeout, step
 
 
 class Message(BaseModel):
@@ -41,6 +41,7 @@ class Tool:
     needs_approval: bool = True
 
 
+VERDICT = Signal("verdict", Verdict)
 PATIENT = Retry(max_retries=5, delay=2, backoff=2, jitter=True, on=(Exception, StepTimeout))
 
 
@@ -55,7 +56,7 @@ def agent_flow(flows: Orchestrator, model: Callable[[list[Message]], Message], t
         call_id: str | None = None
 
         @step(timeout=120, retry=PATIENT, limit=Limit(concurrency=8, rate="500/m"))
-        def think(self, ctx: StepContext):
+        def think(self, ctx: StepContext) -> StepResult:
             if self.turns_left <= 0:
                 return ctx.fail("The model found no answer within its turns.")
             reply = model([Message(role="user", text=self.question), *self.messages])
@@ -69,9 +70,9 @@ def agent_flow(flows: Orchestrator, model: Callable[[list[Message]], Message], t
             self.call_id = ctx.idempotency_key
             return ctx.goto("approve" if tools[reply.tool].needs_approval else "act")
 
-        @step(wait_for=Signal("verdict", Verdict), deadline=timedelta(days=1), on_deadline="decline", branch=True)
-        def approve(self, ctx: StepContext):
-            verdict = ctx.signal.payload
+        @step(wait_for=VERDICT, deadline=timedelta(days=1), on_deadline="decline", branch=True)
+        def approve(self, ctx: StepContext) -> StepResult:
+            verdict = ctx.received(VERDICT)
             if verdict.call_id != self.call_id:
                 return ctx.wait()
             if verdict.ok:
@@ -80,14 +81,15 @@ def agent_flow(flows: Orchestrator, model: Callable[[list[Message]], Message], t
             return ctx.goto("think")
 
         @step(timeout=60, branch=True)
-        def act(self, ctx: StepContext):
+        def act(self, ctx: StepContext) -> StepResult:
             call = self.messages[-1]
+            assert call.tool is not None
             tool = tools[call.tool]
             self.answer(json.dumps(tool.run(tool.arguments.model_validate(call.arguments), ctx.idempotency_key)))
             return ctx.goto("think")
 
         @step(branch=False)
-        def decline(self, ctx: StepContext):
+        def decline(self, ctx: StepContext) -> StepResult:
             if self.call_id:
                 self.answer("The call was not carried out.")
             return ctx.goto("think")
@@ -100,7 +102,7 @@ def agent_flow(flows: Orchestrator, model: Callable[[list[Message]], Message], t
 
 
 def problem_with(call: Message, tools: Mapping[str, Tool]) -> str | None:
-    if call.tool not in tools:
+    if call.tool is None or call.tool not in tools:
         return f"There is no tool {call.tool!r}. Use one of: {', '.join(tools)}."
     try:
         tools[call.tool].arguments.model_validate(call.arguments)
@@ -134,7 +136,7 @@ def main() -> None:
         flows = Orchestrator(database=f"sqlite:///{folder}/agent.db")
         Agent = agent_flow(flows, scripted_model, TOOLS)
         with flows.worker():
-            run = flows.start(Agent(question="Where is order 1042?"))
+            run = flows.start(Agent.model_validate({"question": "Where is order 1042?"}))
             while not (run := flows.get(run.id)).waiting_for:
                 time.sleep(0.05)
             call = run.state["messages"][-1]

@@ -18,7 +18,7 @@ from zoneinfo import ZoneInfo
 
 from celery import Celery
 
-from orchestrator import Flow, Orchestrator, StepContext, step
+from orchestrator import Flow, Orchestrator, StepContext, StepResult, step
 
 app = Celery("batch_import")
 flows = Orchestrator(app, os.environ.get("ORCHESTRATOR_DATABASE", "sqlite:///orchestrator.db"))
@@ -45,17 +45,18 @@ class NightlyImport(Flow):
     files: list[str] = []
 
     @step(deadline=timedelta(hours=3))
-    def find_files(self, ctx: StepContext):
+    def find_files(self, ctx: StepContext) -> StepResult:
         self.files = sorted(f"{self.day}/{path.name}" for path in FOLDER.glob(f"{self.day}/*.csv"))
         if not self.files:
             return ctx.stay(timedelta(minutes=10))
+        return ctx.done()
 
     @step
-    def load(self, ctx: StepContext):
+    def load(self, ctx: StepContext) -> StepResult:
         return ctx.spawn([import_file.s(name) for name in self.files], limit=4, on_error="collect")
 
     @step
-    def report(self, ctx: StepContext):
+    def report(self, ctx: StepContext) -> StepResult:
         rejected = {name: result.error for name, result in zip(self.files, ctx.results, strict=True) if not result.ok}
         if len(rejected) == len(self.files):
             return ctx.fail(f"No file could be loaded: {rejected}")

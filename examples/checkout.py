@@ -9,7 +9,7 @@ import tempfile
 import time
 from decimal import Decimal
 
-from orchestrator import Flow, NonRetryable, Orchestrator, Retry, StepContext, step
+from orchestrator import Flow, NonRetryable, Orchestrator, Retry, StepContext, StepResult, step
 from orchestrator.app import app, flows
 
 __all__ = ["Checkout", "app", "flows"]
@@ -27,24 +27,24 @@ class Checkout(Flow):
     tracking: str | None = None
 
     @step
-    def reserve_stock(self, ctx: StepContext):
+    def reserve_stock(self, ctx: StepContext) -> None:
         self.reservation = f"stock-{self.order_id}"
 
     @reserve_stock.compensate
-    def release_stock(self, ctx: StepContext):
+    def release_stock(self, ctx: StepContext) -> None:
         self.reservation = None
 
     @step(retry=Retry(max_retries=3, delay=1, backoff=2, then="fail"), timeout=30)
-    def charge(self, ctx: StepContext):
+    def charge(self, ctx: StepContext) -> None:
         self.charge_id = charge_card(self.total, key=ctx.idempotency_key, flaky=ctx.attempt == 1)
 
     @step
-    def pack(self, ctx: StepContext):
+    def pack(self, ctx: StepContext) -> None:
         time.sleep(self.packing_seconds)  # orchestrator: ignore[ORC001] stands in for real work
 
     # The customer's time to change their mind. No worker is held meanwhile, so it could as well be a day.
     @step(delay=2)
-    def ship(self, ctx: StepContext):
+    def ship(self, ctx: StepContext) -> StepResult:
         self.tracking = f"parcel-{self.order_id}"
         return ctx.finish({"charge_id": self.charge_id, "tracking": self.tracking})
 

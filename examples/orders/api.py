@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from typing import Annotated
 
@@ -20,14 +21,14 @@ TOKEN = os.environ["SHOP_TOKEN"]
 
 
 @asynccontextmanager
-async def lifespan(api: FastAPI):
+async def lifespan(api: FastAPI) -> AsyncIterator[None]:
     Base.metadata.create_all(engine)
     flows.migrate()
     with flows.worker() if EMBEDDED else nullcontext():
         yield
 
 
-def authenticate(given: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())]):
+def authenticate(given: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())]) -> None:
     if not secrets.compare_digest(given.credentials.encode(), TOKEN.encode()):
         raise HTTPException(401, "The token is wrong.")
 
@@ -36,7 +37,7 @@ api = FastAPI(lifespan=lifespan, dependencies=[Depends(authenticate)])
 
 
 @api.exception_handler(InvalidTransition)
-def too_late(request: Request, error: InvalidTransition):
+def too_late(request: Request, error: InvalidTransition) -> JSONResponse:
     return JSONResponse({"detail": str(error)}, status_code=409)
 
 
@@ -54,7 +55,7 @@ class PaymentNews(Webhook, Payment):
 
 
 @api.post("/orders", status_code=201)
-def place_order(new: NewOrder):
+def place_order(new: NewOrder) -> dict[str, int]:
     with Session(engine) as session, session.begin():
         order = Order(total_cents=new.total_cents)
         session.add(order)
@@ -63,7 +64,7 @@ def place_order(new: NewOrder):
 
 
 @api.get("/orders/{order_id}")
-def show_order(order_id: int):
+def show_order(order_id: int) -> dict[str, str | None]:
     run = run_of(order_id)
     with Session(engine) as session:
         order = session.get_one(Order, order_id)
@@ -71,12 +72,12 @@ def show_order(order_id: int):
 
 
 @api.post("/webhooks/payments", status_code=204)
-def hear_of_payment(news: PaymentNews):
+def hear_of_payment(news: PaymentNews) -> None:
     flows.publish("payment", Payment(succeeded=news.succeeded), key=news.payment_id, dedupe=news.event_id)
 
 
 @api.post("/webhooks/disputes")
-def hear_of_dispute(news: Webhook):
+def hear_of_dispute(news: Webhook) -> dict[str, str]:
     with Session(engine) as session:
         order_id = session.scalar(select(Order.id).where(Order.payment_id == news.payment_id))
     if order_id is None:
@@ -85,7 +86,7 @@ def hear_of_dispute(news: Webhook):
 
 
 @api.post("/orders/{order_id}/approval", status_code=204)
-def approve(order_id: int, verdict: Verdict):
+def approve(order_id: int, verdict: Verdict) -> None:
     flows.signal(run_of(order_id).id, "approval", verdict)
 
 
