@@ -4,7 +4,10 @@ import collections
 from datetime import timedelta
 
 from orchestrator.runtime.current import active_step
-from tests.simulation.records import ENDED, Mail, Story
+from tests.simulation.branches import is_in_background, spawn_of, spawned
+from tests.simulation.handling import Handling
+from tests.simulation.records import ENDED, FOR_HANDLERS, KEYED, Mail, Story
+from tests.simulation.tables import parsed
 
 _WAIVES_PAUSE = ("resumed", "skipped", "cancelled", "forced")
 _FINAL = ("status", "step", "visit", "trail", "result", "reason", "error_type")
@@ -15,9 +18,12 @@ class Audit:
         self._world = world
         self.rows = {}
         self.stories = collections.defaultdict(Story)
-        self.calls, self.mail = {}, {}
+        self.calls, self.mail, self.edits = {}, {}, {}
+        self.commits = 0
+        self.handling = Handling(world, self)
         self._ledger = []
         self._key_owners = {}
+        self._undone = set()
         self._limited = collections.defaultdict(list)
 
     def expect(self, holds, promise, *text):
@@ -37,6 +43,8 @@ class Audit:
         self.mail[mail.number] = mail
         for row in rows:
             self.stories[row.id].mail.append(mail)
+        if name in FOR_HANDLERS:
+            self.handling.sending(mail, rows)
         return mail
 
     def accepted(self, mail):
@@ -50,7 +58,7 @@ class Audit:
     def owed(self, row):
         """The accepted signals and events that the run's present visit has a right to, and has not had."""
         awaits = self.spec(row.id, row.step).awaits or {}
-        earlier = self._lineage(row.id)
+        earlier = self.lineage(row.id)
         keyed = [
             mail
             for mail in self.mail.values()
@@ -65,16 +73,17 @@ class Audit:
             or (mail.name == "go" and min(self._visits_that_waited(row.id, "go"), default=0) == row.visit)
         ]
 
-    def _lineage(self, run_id):
+    def lineage(self, run_id):
         """The run and those that it restarts."""
-        return {run_id} | self._lineage(self.stories[run_id].continues) if run_id else set()
+        return {run_id} | self.lineage(self.stories[run_id].continues) if run_id else set()
 
     def _used(self, mail, call):
         run_id, story = call.run_id, self.stories[call.run_id]
         self._world.note(f"mail used: {mail.name}")
-        heard_by = self._lineage(run_id) if mail.name == "paid" else {run_id}
-        self.expect(not mail.used_by & heard_by and not mail.refused, "signals", call, "used", mail)
-        if run_id in mail.audience and mail.visits.get(run_id) != call.visit:
+        heard_by = self.lineage(run_id) if mail.name in KEYED else {run_id}
+        promise = "handled once" if call.hook == "handler" else "signals"
+        self.expect(not mail.used_by & heard_by and not mail.refused, promise, call, "used", mail)
+        if mail.name == "paid" and run_id in mail.audience and mail.visits.get(run_id) != call.visit:
             self._world.note("event: heard at a later wait")
         mail.used_by.add(run_id)
         if mail.name == "box":
@@ -106,6 +115,7 @@ class Audit:
         else:
             self._check_key(call, story, row, ctx)
             self.expect(story.paused_at in (None, call.fence), "pause", call, "runs in a paused run")
+            self.handling.began(call, story, row)
             if call.hook == "body":
                 self._check_body(call, story, row, spec, ctx)
         story.calls.append(call)
@@ -114,7 +124,7 @@ class Audit:
     def _check_key(self, call, story, row, ctx):
         ticks = sum(c.visit == call.visit for c in story.committed("body"))
         rounds = {"body": ticks, "guard": ticks, "on_resume": ticks, "after": active_step().run.wait.reminded}
-        place = (call.visit, call.hook, rounds.get(call.hook))
+        place = (call.mail,) if call.hook == "handler" else (call.visit, call.hook, rounds.get(call.hook))
         self.expect(story.keys.setdefault(place, call.key) == call.key, "stable key", call, "has a new key")
         owner = self._key_owners.setdefault((call.key, row.origin and row.id), (row.id, place))
         self.expect(owner == (row.id, place), "stable key", call, "shares its key with", owner)
@@ -129,7 +139,9 @@ class Audit:
         ):  # which brings the next tick forward for a signal
             due = min(due, deadline)
         self.expect(call.began_at >= due, "never early", call, "is early")
-        self.expect(all(child.status in ENDED for child in self.children(row.id)), "children", call, "did not wait")
+        live = [child for child in self.children(row.id) if child.status not in ENDED]
+        free = not live or (call.step != "finalize" and all(is_in_background(self, child) for child in live))
+        self.expect(free, "children", call, "did not wait")
         if "on_enter" in spec.hooks:
             entered = any(c.visit == call.visit for c in story.committed("on_enter"))
             self.expect(entered, "hooks", call, "came before on_enter")
@@ -165,10 +177,12 @@ class Audit:
         tables = self._world.tables
         if not tables.may_have_changed():
             return
-        changed = list(tables.changed_runs())
+        self.commits += 1
+        self.handling.see_commits()
+        changed, entries = list(tables.changed_runs()), tables.new_entries()
         before = {row.id: self.rows.get(row.id) for row in changed}
         self.rows.update((row.id, row) for row in changed)
-        for entry in tables.new_entries():
+        for entry in entries:
             self._entry(entry, before.get(entry.run_id) or self.rows[entry.run_id])
         for row in changed:
             self._world.tell("row", row.id, row.status, row.step, row.phase, f"fence {row.fence}", row.reason or "")
@@ -176,6 +190,9 @@ class Audit:
             row.moved_at = old.moved_at if (old := before[row.id]) and old.fence == row.fence else self._world.now
             if old:
                 self._check_change(old, row)
+                own = [entry for entry in entries if entry.run_id == row.id]
+                self._check_actions(old, row, own)
+                self.handling.changed(old, row, self.stories[row.id], own)
             elif row.parent_id:
                 self._born(row)
         self.expect(tables.ledger() == self._ledger, "exactly once", "The ledger is not", self._ledger)
@@ -184,9 +201,14 @@ class Audit:
         story, outcome = self.stories[entry.run_id], entry.outcome
         story.entries.append(entry)
         self._world.note(f"{entry.kind}: {outcome}", entry.run_id, entry.hook or "")
+        self.handling.entry(entry, story, self.rows[entry.run_id])
         if outcome == "continues":
             story.continues = entry.detail
-        elif entry.kind == "operator" and outcome not in ("refused", "restarted"):
+        elif outcome == "rejected":
+            self._rejected(story, old)
+        elif outcome == "woken":
+            story.not_before.pop(entry.visit, None)
+        elif entry.kind == "operator" and outcome not in ("refused", "restarted", "patched"):
             if old.status == "running":
                 self._world.note("operator: during an attempt")
             story.counts[outcome, entry.visit] += 1
@@ -206,6 +228,21 @@ class Audit:
         if outcome == "deadline" and old.listening:
             early = [mail for mail in self.owed(old) if mail.accepted_at < old.claimed_at]
             self.expect(not early, "signals", old.id, "passed its deadline despite", early)
+
+    def _rejected(self, story, old):
+        """Its changes are discarded, so the trail does not show this checkpoint."""
+        calls = [call for call in story.calls if (call.fence, call.result) == (old.fence, "reject")]
+        self.expect(len(calls) == 1 and old.status == "running", "fence", old, "has a rejection of no attempt's")
+        for call in calls:
+            call.committed = True
+            self._used(call.mail, call)
+
+    def _check_actions(self, old, row, entries):
+        notes = [parsed(entry.output)["note"] for entry in entries if entry.outcome == "patched"]
+        self.expect(row.note == [old.note, *notes][-1], "patch", row, "has the note", row.note, "after", notes)
+        self.expect(not notes or old.status not in ("running", "finished"), "patch", old, "was patched")
+        if [entry.outcome for entry in entries] == ["woken"]:
+            self.expect(row.status == "ready" and row.due_at <= self._world.now, "wake", row, "sleeps on")
 
     def _check_row(self, row):
         if row.status == "ready" or (row.status == "waiting" and row.due_at):
@@ -231,10 +268,11 @@ class Audit:
         for number in row.trail[len(old.trail) :]:
             call = self.calls[number]
             self.expect((old.status, old.fence) == ("running", call.fence), "fence", call, "wrote after a takeover")
+            self.expect(call.result != "reject", "one checkpoint", call, "rejected its message, and was saved")
             self._committed(call, story, row)
         if row.status == "running" and (old.status != "running" or old.fence != row.fence):
             self.expect(row.fence not in story.holders, "one claim", row, "was claimed twice")
-            story.holders[row.fence] = world.processes.current
+            story.holders[row.fence], story.claims[row.fence] = world.processes.current, self.commits
             if old.status == "running":
                 world.note("run: express step")
             else:
@@ -244,7 +282,7 @@ class Audit:
         if row.status in ENDED:
             world.note(f"run: {row.status}")
             if not story.noted("operator", "forced"):
-                self.expect(all(c.status in ENDED for c in self.children(row.id)), "children", row, "left children")
+                self.expect(all(c.status in ENDED for c in self.children(row.id)), "outlived", row, "left children")
         if old.held and not row.held and all(entry.outcome == "continues" for entry in story.entries):
             self._released(row)
 
@@ -252,12 +290,15 @@ class Audit:
         """A parent that is restarted at its spawn must not run a child again that had finished."""
         parent = self.rows[child.parent_id]
         self.stories[child.id].born_finished = child.status == "finished"
+        forced = self.stories[parent.id].noted("operator", "forced")
+        self.expect(parent.status not in ENDED or forced or child.status in ENDED, "outlived", child, "has no parent")
         if not parent.origin or parent.origin[1] != child.parent_visit:
             return
-        place, earlier = (child.parent_visit, child.child_no), self._lineage(parent.id) - {parent.id}
+        place, earlier = (child.parent_visit, child.child_no), self.lineage(parent.id) - {parent.id}
         for old in self.rows.values():
             same = old.parent_id in earlier and (old.parent_visit, old.child_no) == place
-            if same and old.status == "finished" and self.rows[old.parent_id].origin in (None, parent.origin):
+            undone = self.stories[old.id].noted("link", "undone")
+            if same and old.status == "finished" and not undone and self.rows[old.parent_id].origin in (None, parent.origin):
                 self._world.note("children: kept by a restart")
                 kept = (child.status, child.result, child.trail) == (old.status, old.result, old.trail)
                 self.expect(kept, "finished children", child, "runs again what", old, "had finished")
@@ -276,14 +317,8 @@ class Audit:
     def _released(self, row):
         """A child may begin only while fewer of its siblings than the spawn's limit have been let go."""
         self._world.note("children: released")
-        spawns = (
-            call
-            for parent in sorted(self._lineage(row.parent_id), reverse=True)
-            for call in self.stories[parent].committed("body")
-            if call.result == "spawn" and call.visit == row.parent_visit
-        )
-        spawn = next(spawns)
-        going = [c for c in self.children(row.parent_id) if not c.held and c.status not in ENDED]
+        spawn = spawn_of(self, row.parent_id, row.parent_visit)
+        going = [c for c in spawned(self, row.parent_id, row.parent_visit) if not c.held and c.status not in ENDED]
         undisturbed = [c for c in going if not self.stories[c.id].was_operated]
         self.expect(len(undisturbed) <= spawn.limit, "children", row, "exceeds its parent's limit")
 
@@ -292,6 +327,7 @@ class Audit:
         if call.hook == "on_resume" and call.concludes:
             call.hook = "body"  # its result stands in for the rerun
         call.committed = True
+        self.handling.committed(call, story)
         if call.wrote:
             self._world.note("ledger: rows")
             self._ledger = sorted([*self._ledger, call.number])
@@ -300,6 +336,9 @@ class Audit:
             self.accepted(call.sent)
         if call.mail and call.concludes:
             self._used(call.mail, call)
+        if call.undoes and call.concludes:
+            self.expect(call.undoes not in self._undone, "undone once", call, "compensates", call.undoes, "again")
+            self._undone.add(call.undoes)
         story.counts[call.result, call.key] += 1
         if call.result == "stay" and call.hook == "body":
             story.not_before[call.visit] = call.began_at + timedelta(seconds=call.after)

@@ -35,6 +35,9 @@ class Mix:
     operators: int = 0
     freezes: int = 0
     old_code: int = 0
+    debounces: int = 0
+    spawns: int = 0
+    handled: int = 0
 
     @classmethod
     def draw(cls, dice):
@@ -48,6 +51,9 @@ class Mix:
             operators=dice.pick((0, 5, 15)),
             freezes=dice.pick((0, 10)),
             old_code=dice.pick((0, 0, 0, 20)),
+            debounces=dice.pick((0, 0, 0, 0, 0, 80)),
+            spawns=dice.pick((15, 60, 100)),
+            handled=dice.pick((0, 5, 12)),
         )
 
 

@@ -1,9 +1,10 @@
-"""What the steps and hooks of the random flows do."""
+"""What the steps, hooks and handlers of the random flows do."""
 
 import sqlalchemy as sa
 
-from orchestrator.errors import NonRetryable, StaleSignal
+from orchestrator.errors import NonRetryable, Rejected, StaleSignal
 from orchestrator.runtime.current import active_step
+from tests.simulation.branches import read_results
 from tests.simulation.records import Call
 
 ledger = sa.Table("ledger", sa.MetaData(), sa.Column("call_no", sa.Integer, nullable=False))
@@ -16,9 +17,11 @@ _MISCONDUCT = {
     "guard": _TROUBLE | _JUMPS | {"stay": 4},
     "on_enter": _TROUBLE | _JUMPS,
     "after": _TROUBLE | _JUMPS,
+    "handler": {"raise": 8, "give up": 2, "misuse": 1, "fail": 1, "cancel": 1},
     "on_resume": {"raise": 1, "done": 2},
     "cancel_if": {"pass": 2, "raise": 1, "true": 1},
 }
+_HANDLER_RESULTS = {"done": 12, "reject": 3, "goto": 2, "pause": 1, "finish": 1}
 _MOST_RUNS = 5
 
 
@@ -27,15 +30,21 @@ class Conduct:
         self._world = world
 
     def __call__(self, flow, ctx, hook):
-        world = self._world
+        world, run = self._world, active_step().run
         call = Call(
-            *(next(world.numbers), ctx.run_id, ctx.step, hook, ctx.visit, active_step().run.fence, ctx.idempotency_key),
-            *(world.now, active_step().run.claimed_at, world.processes.current),
+            *(next(world.numbers), run.id, ctx.step, hook, ctx.visit, run.fence, ctx.idempotency_key),
+            *(world.now, run.claimed_at, world.processes.current),
             mail=ctx.signal and world.audit.mail[ctx.signal.payload],
+            edit=flow.edit,
+            undoes=(ctx.run_id, ctx.undoing.step, ctx.undoing.visit) if hook == "compensate" else None,
         )
         world.audit.began(call, ctx)
         flow.trail.append(call.number)
         world.processes.point("in", database=False, switches=3)
+        if hook == "handler":
+            ctx.reply(call.number)
+        elif hook == "body" and ctx.step != "finalize":
+            read_results(world, call, ctx)
         if world.dice.chance(35):
             ctx.session.execute(_WRITE, {"call_no": call.number})
             call.wrote = True
@@ -54,13 +63,19 @@ class Conduct:
             return world.dice.weighted(_TROUBLE if ctx.step == "finalize" else _MISCONDUCT.get(hook, _TROUBLE))
         if hook in ("guard", "on_resume", "cancel_if"):
             return "pass"
-        if hook == "body" and ctx.step != "finalize" and self._has_finished_sibling(ctx) and world.dice.chance(30):
+        if hook == "body" and ctx.step != "finalize" and self._could_undo_children(ctx) and world.dice.chance(50):
+            return "fail"
+        if hook == "handler" and world.stormy:
+            return world.dice.weighted(_HANDLER_RESULTS)
+        if hook == "body" and ctx.step != "finalize" and self._has_finished_sibling(ctx) and world.dice.chance(20):
             return "fail"  # which gives a restart of its parent something to keep
         if hook != "body" or not world.stormy:
             return "done"
         spawns = ctx.step != "finalize" and self._lesser_flows(ctx) and len(world.audit.rows) < _MOST_RUNS
+        if spawns and not world.audit.children(ctx.run_id) and world.dice.chance(world.mix.spawns):
+            return "spawn"
         waits = world.plans[ctx.flow].find(ctx.step).waits
-        return world.dice.weighted({"done": 6, "stay": 1, "wait": 3 if waits else 0, "spawn": 2 if spawns else 0})
+        return world.dice.weighted({"done": 6, "stay": 1, "wait": 3 if waits else 0, "reject": 1 if ctx.signal else 0, "spawn": 2 if spawns else 0})
 
     def _do(self, action, call, ctx):
         world, dice = self._world, self._world.dice
@@ -69,6 +84,9 @@ class Conduct:
                 raise ConnectionError("as planned")
             case "give up":
                 raise NonRetryable("as planned")
+            case "reject":
+                call.result = action
+                raise Rejected("as planned")
             case "pass" | "true":
                 return action == "true" or None
             case "misuse":
@@ -84,10 +102,23 @@ class Conduct:
             case "finish":
                 return ctx.finish(call.number)
             case "spawn":
-                call.children, call.limit = dice.pick((2, 0, 1, 3)), dice.pick((None, 1, 2))
-                children = [dice.pick(self._lesser_flows(ctx))(tenant=dice.below(2)) for _ in range(call.children)]
-                return ctx.spawn(children, limit=call.limit, on_error=dice.pick(("fail", "collect")))
+                return self._spawn(call, ctx)
         return getattr(ctx, action)()
+
+    def _spawn(self, call, ctx):
+        dice = self._world.dice
+        call.children, call.limit = dice.pick((2, 0, 1, 2, 2, 3)), dice.pick((None, None, 1, 2))
+        call.named, call.undo = dice.chance(40), dice.chance(40)
+        children = [dice.pick(self._lesser_flows(ctx))(tenant=dice.below(2)) for _ in range(call.children)]
+        if call.named:
+            children = {f"c{number}": child for number, child in enumerate(children)}
+        if call.children > 1 and dice.chance(60):
+            call.until = dice.pick((1, 1, 2))
+            return ctx.spawn(children, limit=call.limit, undo=call.undo, until=call.until)
+        return ctx.spawn(children, limit=call.limit, undo=call.undo, on_error=dice.pick(("fail", "collect")))
+
+    def _could_undo_children(self, ctx):
+        return any(call.undo for call in self._world.audit.stories[ctx.run_id].committed("body"))
 
     def _has_finished_sibling(self, ctx):
         parent_id = self._world.audit.rows[ctx.run_id].parent_id

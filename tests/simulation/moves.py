@@ -6,7 +6,8 @@ from datetime import timedelta
 from orchestrator.errors import DuplicateRun, InvalidTransition
 from orchestrator.maintenance import recovery
 from orchestrator.runtime import delivery, publishing
-from tests.simulation.records import ENDED
+from tests.simulation.debouncing import new_edit
+from tests.simulation.records import ENDED, FOR_HANDLERS, KEYED, NOT_BEGUN
 from tests.simulation.world import WORKERS
 
 
@@ -22,6 +23,8 @@ def make_move(world):
         sweep: 4 if due else 12 * live,
         pass_time: 3 if due else 15 * live,
         start: 25 * (world.starts < mix.starts),
+        start_debounced: 12 * (0 < len(world.audit.edits) < 4),
+        send_to_handler: mix.handled * bool(_hearing(world)),
         signal: 20 if listening else 4,
         publish: 15 if any(row.subscribed for row in rows) else 3,
         upset_broker: mix.bad_broker // 2 * bool(world.queue),
@@ -137,6 +140,9 @@ def _as_a_caller(world, name, act, joins):
 def start(world):
     dice = world.dice
     world.starts += 1
+    if dice.chance(world.mix.debounces):
+        start_debounced(world)
+        return
     flow = dice.pick((world.classes[0], *world.classes[:2]))(tenant=dice.below(2))
     options = {"delay": dice.pick((None, None, None, 3, 60))}
     if world.mix.starts > 1 and dice.chance(40):
@@ -156,10 +162,45 @@ def start(world):
     _as_a_caller(world, "start", act, "key" not in options and dice.chance(30))
 
 
-def _settle(world, mail, accepted):
+def start_debounced(world):
+    dice = world.dice
+    edit = new_edit(world, dice.pick((1, 5, 40)), dice.pick((None, None, None, 8)))
+    options = {"debounce": edit.quiet, "max_wait": edit.max_wait, "on_duplicate": dice.pick(("reject", "replace"))}
+
+    def act(session):
+        world.tell("starts", edit.number, options)
+        run = world.flows.start(world.classes[0](edit=edit.number), key="k", session=session, **options)
+        joined = any(other.run_id == run.id for other in world.audit.edits.values())
+        world.note("start: joined a debounced run" if joined else "start: debounced", run.id)
+
+        def settle(committed):
+            edit.run_id, edit.returned = run.id if committed else None, next(world.numbers)
+
+        return settle
+
+    # On a server, the next start would wait for the open transaction.
+    _as_a_caller(world, "start", act, dice.chance(30) and world.database.is_sqlite)
+
+
+def _hearing(world):
+    return [row for row in world.audit.rows.values() if row.status not in ENDED and world.plans[row.flow].handlers]
+
+
+def send_to_handler(world):
+    row = world.dice.pick(_hearing(world))
+    name = world.dice.pick(["poke", *world.plans[row.flow].handlers])
+    if name == "poke":
+        signal(world, row, name)
+    else:
+        publish(world, name, row.tenant)
+
+
+def _settle(world, mail, accepted, session):
     def settle(committed):
         if accepted and committed:
             world.audit.accepted(mail)
+            mail.direct = mail.name == "poke" and session is None
+            mail.arrived = world.audit.commits if world.processes.current.healthy else None
         else:
             mail.refused = True
 
@@ -184,7 +225,7 @@ def signal(world, row=None, name=None):
         except InvalidTransition:
             world.note("signal: stale")
             accepted = False
-        return _settle(world, mail, accepted)
+        return _settle(world, mail, accepted, session)
 
     _as_a_caller(world, "signal", act, not dedupe and dice.chance(40))
 
@@ -192,16 +233,21 @@ def signal(world, row=None, name=None):
 def publish(world, name=None, tenant=None):
     dice, audit = world.dice, world.audit
     name, tenant = name or dice.pick(("paid", "paid", "news")), dice.below(2) if tenant is None else tenant
-    key = tenant if name == "paid" else None
+    key = tenant if name in KEYED else None
     dedupe = "same" if world.stormy and dice.chance(20) else None
     waiting = [r for r in audit.rows.values() if r.subscribed and name in r.awaits and key in (None, r.tenant)]
+    if name in FOR_HANDLERS:
+        waiting = [row for row in _hearing(world) if name in world.plans[row.flow].handlers and key in (None, row.tenant)]
     mail = audit.new_mail(name, waiting, dedupe and (name, key))
-    if key is not None:
+    if name in FOR_HANDLERS:
+        mail.audience = {row.id for row in waiting if row.phase not in NOT_BEGUN}  # the rest have no key yet
+    elif key is not None:
         mail.audience = {row.id for row in audit.rows.values() if row.status not in ENDED and row.tenant == key}
 
     def act(session):
         world.note("event: published" if waiting else "event: published early", name, key, mail.number)
-        return _settle(world, mail, world.flows.publish(name, mail.number, key=key, dedupe=dedupe, session=session))
+        accepted = world.flows.publish(name, mail.number, key=key, dedupe=dedupe, session=session)
+        return _settle(world, mail, accepted, session)
 
     _as_a_caller(world, "publish", act, not dedupe and dice.chance(40))
 
@@ -220,11 +266,11 @@ def operate(world):
     paused = [row for row in rows if row.status == "paused"]
     row = dice.pick(paused if paused and dice.chance(70) else rows)
     if row.status in ENDED:
-        weights = {"restart": 4 * (len(rows) < 8), "cancel": 1, "resume": 1}
+        weights = {"restart": 4 * (len(rows) < 8), "cancel": 1, "resume": 1, "patch": 1}
     elif row.status == "paused":
-        weights = {"resume": 8, "goto": 2, "skip": 3, "cancel": 2, "force": 1}
+        weights = {"resume": 8, "goto": 2, "skip": 3, "cancel": 2, "force": 1, "patch": 2, "wake": 1}
     else:
-        weights = {"pause": 5, "cancel": 4, "skip": 2, "resume": 1, "force": 1}
+        weights = {"pause": 5, "cancel": 4, "skip": 2, "resume": 1, "force": 1, "patch": 3, "wake": 5}
     action = dice.weighted(weights)
     target = dice.pick(world.plans[row.flow].targets)
     flows = world.bare if dice.chance(40) else world.flows
@@ -236,6 +282,8 @@ def operate(world):
                 world.flows.resume(row.id, target, session=session)
             elif action == "force":
                 flows.cancel(row.id, force=True, session=session)
+            elif action == "patch":
+                world.flows.patch(row.id, {"note": next(world.numbers)}, session=session)
             elif action == "restart":
                 world.flows.restart(row.id, dice.pick((None, None, target)))
             else:

@@ -1,5 +1,6 @@
 """What must hold once nothing is in flight, and once every run has ended."""
 
+from tests.simulation import debouncing, undoing
 from tests.simulation.records import ENDED
 from tests.simulation.tables import parsed
 
@@ -9,9 +10,10 @@ def check_rest(world):
     audit = world.audit
     live = [row for row in audit.rows.values() if row.status not in ENDED]
     for row in live:
+        audit.handling.check_rest(row)
         if row.status != "waiting":
             continue
-        children = [child for child in audit.children(row.id) if child.status not in ENDED]
+        children = _awaited_children(audit, row)
         if row.ticket:
             ahead = any(other.ticket and other.status in ("ready", "running") for other in live)
             audit.expect(ahead, "liveness", row, "waits for a slot that nobody holds")
@@ -22,7 +24,7 @@ def check_rest(world):
         elif row.phase == "succeed":
             rivals = [other for other in live if (other.flow, other.run_key) == (row.flow, row.run_key)]
             audit.expect(len(rivals) > 1, "liveness", row, "waits to replace a run that has ended")
-        elif row.phase == "join":
+        elif row.phase in ("join", "join_rest"):
             audit.expect(children, "liveness", row, "waits for children that have ended")
             stuck = any(child.status == "paused" for child in children)
             audit.expect(not stuck or "paused" in row.reason, "says why", row, "does not name its paused child")
@@ -35,6 +37,11 @@ def check_rest(world):
         "WHERE e.state = 'kept'"
     )
     audit.expect(not missed, "signals", "An event is kept although a run waits for it")
+
+
+def _awaited_children(audit, row):
+    live = [child for child in audit.children(row.id) if child.status not in ENDED]
+    return live if row.phase == "join_rest" else [child for child in live if child.parent_visit == row.visit]
 
 
 def _has_paused_descendant(audit, row):
@@ -52,7 +59,9 @@ def check_end(world):
         if not story.noted("operator", "forced") and not story.born_finished:
             _check_ending(world, row, story)
             _check_exits(audit, row, story)
-            _check_compensations(audit, row, story)
+    undoing.check_end(audit)
+    debouncing.check_end(audit)
+    audit.handling.check_end()
     _check_signals(audit, query("SELECT payload, state FROM orchestrator_inbox WHERE kind = 'signal'"))
     leftovers = {
         "messages": "orchestrator_inbox WHERE state IN ('new', 'pending', 'held')",
@@ -77,7 +86,7 @@ def _check_ending(world, row, story):
     if story.continues and not finishes:  # the run before it may have been cancelled as it finished
         finishes = [parsed(row.result)]
     audit.expect(row.result is None or (row.status, [parsed(row.result)]) == ("finished", finishes[-1:]), "result", row)
-    if world.plans[row.flow].finalizer and not _skipped(story, "finalize", None):
+    if world.plans[row.flow].finalizer and row.parent_visit != 0 and not _skipped(story, "finalize", None):
         done = [call for call in story.committed("body") if (call.step, call.result) == ("finalize", "done")]
         audit.expect(len(done) == 1, "hooks", row, "was finalized", len(done), "times")
 
@@ -92,29 +101,14 @@ def _check_exits(audit, row, story):
             audit.expect(excused, "hooks", row, "missed the on_exit of visit", visit)
 
 
-def _check_compensations(audit, row, story):
-    undone = [call.step for call in story.committed("compensate")]
-    if row.status == "finished":
-        audit.expect(not undone, "compensation", row, "finished, and was compensated")
-        return
-    effects = [call for call in story.calls if call.hook in ("body", "on_enter") and call.result != "skip"]
-    newest_first = dict.fromkeys(call.step for call in sorted(effects, key=lambda call: -call.fence))
-    # A restart makes a spawn again without calling its step, whose effects it has then taken over.
-    newest_first |= dict.fromkeys(entry.step for entry in story.entries if entry.outcome == "spawned")
-    due = [step for step in newest_first if "compensate" in audit.spec(row.id, step).hooks]
-    missed = [step for step in due if step not in undone and not _skipped(story, step, "compensate")]
-    audit.expect(not missed and len(set(undone)) == len(undone), "compensation", row, "undid", undone, "of", due)
-    if not story.lost:  # a lost attempt counts as an effect even if its code had not begun
-        audit.expect(undone == [step for step in due if step in undone], "compensation", row, "undid", undone, due)
-
-
 def _check_signals(audit, messages):
     states = {parsed(payload): state for payload, state in messages}
     audit.expect(len(states) == len(messages), "signals", "A signal is stored twice")
     for mail in audit.mail.values():
-        if mail.name in ("go", "box"):
+        if mail.name in ("go", "box", "poke"):
             audit.expect(not mail.accepted_at or mail.number in states, "signals", mail, "is lost")
             audit.expect(not mail.refused or mail.number not in states, "signals", mail, "was sent after all")
-            audit.expect((states.get(mail.number) == "used") == bool(mail.used_by), "signals", mail, "is misfiled")
+            spent = states.get(mail.number) in ("used", "rejected")
+            audit.expect(spent == bool(mail.used_by), "signals", mail, "is misfiled")
     deduped = [mail.dedupe for mail in audit.mail.values() if mail.dedupe and (mail.accepted_at or mail.used_by)]
     audit.expect(len(set(deduped)) == len(deduped), "signals", "A repeated dedupe was taken")

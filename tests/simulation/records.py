@@ -6,11 +6,14 @@ from datetime import datetime
 from typing import Any
 
 ENDED = ("finished", "failed", "cancelled")
+NOT_BEGUN = ("succeed", "prepare")  # phases
+FOR_HANDLERS = ("poke", "ping", "alarm")
+KEYED = ("paid", "ping")
 
 
 @dataclass(eq=False)
 class Call:
-    """One call of a step's body or hook."""
+    """One call of a step's body, a hook or a handler."""
 
     number: int
     run_id: str
@@ -28,6 +31,11 @@ class Call:
     target: str | None = None
     children: int = 0
     limit: int | None = None
+    until: int | None = None
+    undo: bool = False
+    named: bool = False
+    edit: int = 0  # in the state that it was given
+    undoes: tuple[str, str, int] | None = None  # the run, step and visit that it compensates
     wrote: bool = False
     sent: "Mail | None" = None
     committed: bool = False
@@ -35,6 +43,8 @@ class Call:
     @property
     def concludes(self):
         """Whether its work is over once it commits, so that it must not run again."""
+        if self.hook == "handler":
+            return self.result is not None
         return self.result not in (None, "pass", "reattempt", "pause") and (self.hook, self.result) != ("guard", "stay")
 
     def __str__(self):
@@ -55,6 +65,27 @@ class Mail:
     last_visits: dict[str, int] = field(default_factory=dict)  # and when it had been accepted
     audience: set[str] = field(default_factory=set)  # of a keyed event: the runs with its key that were alive
     used_by: set[str] = field(default_factory=set)
+    # Of a message for handlers, by the audit's count of commits.
+    began: int = 0
+    committed: int | None = None
+    arrived: int | None = None  # its sender has put it before its runs, and met no fault
+    direct: bool = False  # a signal that was accepted outside any caller's transaction
+
+    def __repr__(self):
+        return f"{self.name} {self.number}"
+
+
+@dataclass(eq=False)
+class Edit:
+    """A debounced start. Its number is in the state, and `returned` is from the same count."""
+
+    number: int
+    began_at: datetime
+    quiet: float
+    max_wait: float | None
+    given_up: set[str]  # the runs that had been cancelled when it began
+    run_id: str | None = None
+    returned: int | None = None
 
 
 @dataclass
@@ -68,6 +99,11 @@ class Story:
     lost: set[int] = field(default_factory=set)  # fences whose attempt was given up
     keys: dict[tuple, str] = field(default_factory=dict)
     not_before: dict[int, datetime] = field(default_factory=dict)  # of the body, by visit
+    claims: dict[int, int] = field(default_factory=dict)  # the audit's count of commits at the claim of each fence
+    for_handlers: list[Mail] = field(default_factory=list)
+    handlers_closed: bool = False
+    interrupted: Any = None  # the row at rest before its handlers, while only they have acted
+    winners: dict[int, set] = field(default_factory=dict)  # by a race's visit: the sets that fit all that steps read
     continues: str | None = None  # the run that it restarts
     born_finished: bool = False  # the copy of a child that had finished before its parent's restart
     expected_step: str | None = None

@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
-_TIMES = ("due_at", "send_at", "resend_at", "claimed_at")
+_TIMES = ("due_at", "send_at", "resend_at", "claimed_at", "deadline_at")
 _RUN = (
     *(
         "id",
@@ -20,9 +20,9 @@ _RUN = (
         "result",
         "ticket",
     ),
-    *("backlog", "worker", "parent_id", "parent_visit", "run_key", "child_no", "state", "memo", *_TIMES),
+    *("backlog", "worker", "parent_id", "parent_visit", "run_key", "child_no", "attempt", "state", "memo", *_TIMES),
 )
-_ENTRY = ("id", "run_id", "kind", "step", "visit", "outcome", "hook", "detail")
+_ENTRY = ("id", "run_id", "kind", "step", "visit", "outcome", "hook", "detail", "output")
 _MEMO = dict.fromkeys(("listening", "subscribed", "held", "origin", "then", "ending"))
 
 
@@ -84,6 +84,14 @@ class Tables:
 
     def ledger(self):
         return sorted(number for (number,) in self.query("SELECT call_no FROM ledger"))
+
+    def sent(self):
+        """The payloads of all committed signals and events."""
+        rows = self.query(
+            "SELECT payload FROM orchestrator_inbox WHERE kind = 'signal' "
+            "UNION ALL SELECT payload FROM orchestrator_events"
+        )
+        return {parsed(payload) for (payload,) in rows}
 
     def post_due(self):
         """When a sweeper should next deliver a message or route an event, if any is left."""

@@ -13,8 +13,11 @@ from tests.simulation.world import Violation, World
 
 FEATURES = {
     *(f"code: {code}" for code in ("body", "guard", "cancel_if", "after", "compensate", "finalize")),
-    *(f"code: {hook}" for hook in ("on_enter", "on_exit", "on_resume")),
-    *(f"mail used: {name}" for name in ("go", "box", "paid", "news")),
+    *(f"code: {hook}" for hook in ("on_enter", "on_exit", "on_resume", "handler")),
+    *(f"results: {kind}" for kind in ("listed", "named", "of a race")),
+    *("attempt: rejected", "handler: went back", "link: undone", "start: joined a debounced run"),
+    *("operator: woken", "operator: patched"),
+    *(f"mail used: {name}" for name in ("go", "box", "paid", "news", "poke", "ping", "alarm")),
     *(f"operator: {action}" for action in ("paused", "resumed", "skipped", "cancelled", "forced", "restarted")),
     *(f"fault: message {fate}" for fate in ("dropped", "doubled", "delayed", "reordered", "early", "flushed")),
     *("attempt: deadline", "attempt: spawned", "children: released", "limit: admitted", "run: express step"),

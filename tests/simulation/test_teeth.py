@@ -1,18 +1,22 @@
 """The simulation fails when a mechanism that a promise rests on is broken on purpose."""
 
 import dataclasses
+from datetime import timedelta
 
 import pytest
 
-from orchestrator.machine import next_action, position
+from orchestrator.machine import branches, handlers, next_action, operators, position, results, undoing
 from orchestrator.machine.builder import TransitionBuilder
 from orchestrator.runtime import publishing
+from orchestrator.worker import compensation, executor
 from orchestrator.worker.checkpoint import Checkpoint
 from orchestrator.worker.spawn import Spawn
 from orchestrator_stores.db.schema import inbox
 from orchestrator_stores.engine_state import RestartState
+from orchestrator_stores.enums import Outcome
+from orchestrator_stores.messages import inbox as messages
 from orchestrator_stores.messages import keyed_events
-from orchestrator_stores.runs import checkpoints
+from orchestrator_stores.runs import checkpoints, debounces
 from tests.simulation.schedule import play_seeded
 from tests.simulation.world import Violation
 
@@ -92,6 +96,110 @@ def take_a_second_click(patch, world):
     patch(position, "takes", lambda run, name, visit: True)
 
 
+def leave_a_handled_message_unspent(patch, world):
+    patch(handlers, "use", lambda *arguments, **options: None)
+
+
+def end_without_the_messages_that_wait_for_handlers(patch, world):
+    apply_next_move = TransitionBuilder.apply_next_move
+
+    def hasty(self):
+        if not (self.spec and self.spec.next):
+            self.close_handlers()
+        apply_next_move(self)
+
+    patch(TransitionBuilder, "apply_next_move", hasty)
+
+
+def handle_the_newest_message_first(patch, world):
+    next_held = messages.next_held
+
+    def newest(connection, run_id, names):
+        held = (inbox.c.run_id == run_id) & (inbox.c.state == "held") & inbox.c.name.in_(names)
+        found = connection.execute(inbox.select().where(held).order_by(inbox.c.id.desc())).first()
+        oldest = next_held(connection, run_id, names)
+        return oldest and dataclasses.replace(oldest, id=found.id, name=found.name, payload=found.payload)
+
+    patch(messages, "next_held", newest)
+
+
+def begin_a_step_without_looking_for_undelivered_messages(patch, world):
+    patch(executor.events, "has_news", lambda database, run: False)
+
+
+def restart_the_wait_after_a_handler(patch, world):
+    go_back = handlers.go_back
+
+    def late(builder):
+        go_back(builder)
+        builder.run.due_at = builder.run.due_at and builder.run.due_at + timedelta(seconds=1)
+
+    patch(handlers, "go_back", late)
+
+
+def drop_a_reply(patch, world):
+    patch(handlers, "use", lambda builder, message, reply, **options: results.use(builder, message, None, **options))
+
+
+def count_a_late_finisher_as_a_winner(patch, world):
+    count = branches.count
+
+    def generous(builder, update):
+        group = builder.run.related.child_group
+        late = group and position.is_won(group) and update.visit == group.visit and update.ended
+        count(builder, update)
+        if late:
+            group = builder.run.related.child_group
+            builder.run.related.child_group = group.model_copy(update={"winners": (*group.winners, update.no)})
+
+    patch(branches, "count", generous)
+
+
+def keep_a_loser_that_has_finished(patch, world):
+    count = branches.count
+    patch(branches, "count", lambda builder, update: count(builder, update.model_copy(update={"undoable": False})))
+
+
+def forget_the_children_of_an_undo_spawn(patch, world):
+    patch(compensation.effects, "spawns_to_undo", lambda *arguments: [])
+
+
+def undo_a_child_twice(patch, world):
+    undo = undoing.undo
+
+    def twice(builder, request):
+        undo(builder, request)
+        builder.run.cleanup.compensated = False
+        undo(builder, request)
+
+    patch(undoing, "undo", twice)
+
+
+def undo_only_the_last_visit(patch, world):
+    patch(compensation, "_undoes_each_visit", lambda definition, step: False)
+
+
+def end_before_the_losers(patch, world):
+    patch(branches, "_add_to_background", lambda *arguments: None)
+
+
+def drop_a_start_that_joins_a_debounced_run(patch, world):
+    patch(debounces, "save", lambda connection, start: None)
+
+
+def only_record_a_wake(patch, world):
+    patch(operators, "_wake", lambda builder, action: builder.record("operator", Outcome.WOKEN))
+
+
+def only_record_a_patch(patch, world):
+    apply = operators._patch
+    patch(operators, "_patch", lambda builder, action: apply(builder, dataclasses.replace(action, state=builder.run.state)))
+
+
+# Few schedules reach some of these, so their search begins just before one that does.
+FIRST = {}
+
+
 @pytest.mark.parametrize(
     ("sabotage", "promises"),
     [
@@ -104,13 +212,27 @@ def take_a_second_click(patch, world):
         (commit_the_session_apart_from_the_checkpoint, {"exactly once"}),
         (forget_a_crash, {"at most once"}),
         (take_a_second_click, {"signals"}),
+        (leave_a_handled_message_unspent, {"handled once"}),
+        (end_without_the_messages_that_wait_for_handlers, {"handled once"}),
+        (handle_the_newest_message_first, {"handlers in order"}),
+        (begin_a_step_without_looking_for_undelivered_messages, {"handlers first"}),
+        (restart_the_wait_after_a_handler, {"handlers keep times"}),
+        (drop_a_reply, {"replies"}),
+        (count_a_late_finisher_as_a_winner, {"one set of winners"}),
+        (keep_a_loser_that_has_finished, {"undone once"}),
+        (forget_the_children_of_an_undo_spawn, {"undone once"}),
+        (undo_a_child_twice, {"undone once"}),
+        (undo_only_the_last_visit, {"compensation"}),
+        (end_before_the_losers, {"outlived"}),
+        (drop_a_start_that_joins_a_debounced_run, {"debounce"}),
+        (only_record_a_wake, {"wake"}),
+        (only_record_a_patch, {"patch"}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_a_broken_mechanism_is_caught(world, monkeypatch, sabotage, promises):
     sabotage(monkeypatch.setattr, world)
-    # Few schedules leave an event over, so the search for one begins just before the first that does.
-    first = 1050 if sabotage is drop_an_event_that_a_visit_left_over else 0
+    first = FIRST.get(sabotage, 0)
     for number in range(first, first + 2000):
         try:
             play_seeded(world, 5, number)
