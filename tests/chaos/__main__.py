@@ -14,6 +14,7 @@ from tests.chaos import audit
 from tests.chaos.storm import Storm
 
 BROKERS = {"redis": rig.RedisServer, "rabbitmq": rig.RabbitMQServer}
+DATABASES = {"postgres": rig.PostgresServer, "mysql": rig.MySQLServer}
 
 
 def positive(text):
@@ -25,8 +26,9 @@ def positive(text):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--runs", type=positive, default=10_000)
-    parser.add_argument("--faults", type=positive, default=100, help="one begins about every five seconds")
+    parser.add_argument("--faults", type=positive, default=100, help="one begins about every four seconds")
     parser.add_argument("--broker", choices=BROKERS, default="redis")
+    parser.add_argument("--database", choices=DATABASES, default="postgres")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="fixes the order of the faults")
     parser.add_argument("--logs", type=Path, help="a folder for the workers' logs")
     options = parser.parse_args()
@@ -34,10 +36,11 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     say, began = functools.partial(print, flush=True), time.monotonic()
 
-    say(f"{options.runs} runs through {options.faults} faults on {options.broker}, seed {options.seed}")
+    say(f"{options.runs} runs through {options.faults} faults on {options.broker} and {options.database}, seed {options.seed}")
     with (
         BROKERS[options.broker]() as broker,
-        rig.PostgresServer() as database,
+        # A stuck proxy never closes its connections to the server.
+        DATABASES[options.database](max_connections=300) as database,
         Storm(broker, database, seed=options.seed, say=say) as storm,
     ):
         try:

@@ -1,24 +1,23 @@
 """Each fault breaks its targets and mends them again. Faults with different targets overlap."""
 
+import json
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
 import sqlalchemy as sa
 
+from orchestrator_stores.db.schema import runs
 from orchestrator_stores.db.slots import DEFAULT_LIMIT
 from orchestrator_tasks.messages import Probe
 from tests import rig
+from tests.chaos import bank
+from tests.chaos.load import persist
 from tests.rig import outages
 
-GROWING_TABLES = ["orchestrator_runs", "orchestrator_history", "ledger"]
-# A session has a transaction id once it has written, and then it holds row locks.
-_LOCK_HOLDERS = """
-    SELECT count(*) FROM pg_stat_activity a
-    JOIN orchestrator_runs r ON a.application_name = 'flow:' || r.id || ':' || r.fence
-    WHERE r.worker = :worker AND r.step = 'debit' AND a.backend_xid IS NOT NULL
-"""
+GROWING_TABLES = ["orchestrator_runs", "orchestrator_history", "orchestrator_inbox", "orchestrator_streams", "ledger"]
 
 
 def kill_child(storm, worker):
@@ -43,12 +42,19 @@ def freeze_worker_holding_locks(storm, worker):
     while time.monotonic() < give_up:
         worker.freeze()
         with suppress(sa.exc.OperationalError), storm.sql.connect() as connection:
-            if connection.scalar(sa.text(_LOCK_HOLDERS), {"worker": worker.hostname()}):
+            if _holds_an_account(connection, worker):
                 storm.caught_with_locks += 1
                 break
         worker.thaw()
         time.sleep(0.1)
     freeze_worker(storm, worker)
+
+
+def _holds_an_account(connection, worker):
+    debiting = sa.select(runs.c.state).filter_by(status="running", worker=worker.hostname(), step="debit")
+    accounts = {json.loads(state)["number"] % bank.ACCOUNTS for state in connection.scalars(debiting)}
+    free = bank.accounts.select().where(bank.accounts.c.id.in_(accounts)).with_for_update(skip_locked=True)
+    return len(connection.execute(free).all()) < len(accounts)
 
 
 def rolling_restart(storm, *workers):
@@ -87,7 +93,7 @@ def silence_database_proxy(storm, database):
 
 
 def fill_disk(storm, database):
-    with outages.full(database.url, *storm.random.sample(GROWING_TABLES, 2)):
+    with outages.full(database.url, *storm.random.sample(GROWING_TABLES, 3)):
         time.sleep(storm.settings.lease + 2)
 
 
@@ -115,10 +121,13 @@ def crowd_database(storm, database):
         env = {**storm.env, "ORCHESTRATOR_DATABASE": counting.url}
         with rig.Worker(storm.module, name="crowd", pool="gevent", concurrency=200, queues=["crowd"], env=env) as crowd:
             crowd.freeze()
-            runs = [storm.start_extra(number, queue="crowd") for number in range(60)]
+            burst = [
+                storm.load.start(storm.flows.start, bank.Transfer(number=number), dedupe=uuid.uuid4().hex, queue="crowd")
+                for number in range(60)
+            ]
             crowd.thaw()
-            for run in runs:
-                storm.wait_for_end(run)
+            for run_id in burst:
+                rig.eventually(lambda i=run_id: persist(storm.flows.get, i).status.ended, 300, interval=0.2)
     # The lease and the watchdog have one each, and the proxy is a little late to see one closed.
     if counting.most_open > DEFAULT_LIMIT + 10:
         storm.trouble.append(f"connections: one worker held {counting.most_open}")

@@ -1,22 +1,28 @@
 """Starts runs at a steady rate while faults begin at a steady rate, then waits for the runs to end."""
 
+import itertools
 import json
 import threading
 import time
-import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from random import Random
 
+import psutil
 import sqlalchemy as sa
 
-from orchestrator.errors import InvalidTransition
-from orchestrator_stores.errors import DatabaseUnavailable
 from tests import rig
 from tests.chaos import audit, bank
 from tests.chaos.faults import FAULTS, GROWING_TABLES, deal
+from tests.chaos.load import Load
 from tests.rig import outages
+
+_FEEDERS = 3
+_HAND = 6  # the faults from which the next is chosen, so that one whose target is busy holds up no other
+# The faults wait for starts and runs that are this many faults behind. Otherwise those would meet no fault.
+_STARTS_BEHIND, _RUNS_BEHIND = 6, 15
+_MOST_LISTED = 1000
 
 
 class Storm(rig.Setup):
@@ -30,10 +36,11 @@ class Storm(rig.Setup):
         self.flows = bank.build(broker_url, self.database_proxy.url, settings or {})
         self.settings = self.flows.engine.settings
         self.sql = sa.create_engine(database.url, poolclass=sa.NullPool)
-        self.started, self.injected, self.trouble = [], Counter(), []
+        self.load, self.injected, self.trouble = Load(self.flows), Counter(), []
         self.caught_with_locks = self.most_at_once = 0
         self._broken = {}  # each target that is under a fault, and that fault's future
-        self._allowed, self._over = threading.Semaphore(0), threading.Event()
+        self._allowed = self._live = 0  # how many starts the faults so far call for; runs that have not ended
+        self._fed, self._over = [0] * _FEEDERS, threading.Event()
         env = {"BANK_SETTINGS": json.dumps(settings or {}), "CELERY_BROKER_URL": broker_url}
         super().__init__("tests.chaos.app", broker, self.database_proxy.url, env=env)
 
@@ -44,53 +51,79 @@ class Storm(rig.Setup):
         with self.sql.begin() as connection:
             connection.execute(bank.accounts.insert(), [{"id": n, "total": 0} for n in range(bank.ACCOUNTS)])
         outages.allow_filling(self._database.url, *GROWING_TABLES)
+        self.flows.pipelines.save("billing", bank.PIPELINE)
+        gap = self.settings.lease / 4
+        # At any rate of starts, a fault should find a step or two at work, and the workers should keep up.
+        self.env["BANK_DAWDLE"] = min(0.6 * gap * faults / runs, 0.08)
         self.start_workers(3, concurrency=3)
-        gap, self._began = self.settings.lease / 3, time.monotonic()
-        with ThreadPoolExecutor(8) as pool:
+        self._began = time.monotonic()
+        with ThreadPoolExecutor(_FEEDERS + 6) as pool:
             try:
-                feeding = pool.submit(self._feed, runs, gap * faults / runs)
-                for number, fault in enumerate(deal(faults, self.random)):
-                    targets = rig.eventually(lambda f=fault: self._free_targets(f), patience, interval=0.2)
-                    self._allowed.release(-(-runs // faults))
-                    time.sleep(gap * self.random.uniform(0.2, 0.8))
-                    self._inject(pool, number, fault, targets)
-                    time.sleep(gap / 2)
-                for fault in self._broken.values():
-                    fault.result(patience)
-                feeding.result(patience)
+                self._feeding = [pool.submit(self._feed, n, runs, runs / faults, gap) for n in range(_FEEDERS)]
+                self._rage(pool, runs, faults, gap, patience)
+                for future in (*self._broken.values(), *self._feeding):
+                    future.result(patience)
+            except (AssertionError, TimeoutError) as error:  # the audit may tell why
+                self.trouble.append(f"storm: it stopped early at {error!r}")
             finally:
                 self._over.set()
+        self._say(f"{self._progress()}  waiting for the runs to end")
         with suppress(AssertionError):  # the audit names them
-            rig.eventually(self._all_ended, patience, interval=0.5)
+            rig.eventually(lambda: self._count_live() == 0, patience, interval=0.5)
         self._note_exits(self.workers)
+        self._say(f"{self._progress()}  auditing")
         with self.sql.connect() as connection:
-            return self.trouble + audit.violations(connection, self.started)
+            found = audit.violations(connection, self.flows, self.load.started())
+            return self.trouble + list(itertools.islice(found, _MOST_LISTED))
 
-    def _feed(self, runs, interval):
-        for number in range(runs):
-            while not self._allowed.acquire(timeout=0.5):
-                if self._over.is_set():
-                    return
-            began, flow = time.monotonic(), bank.flow_for(number)
-            run = self._persist(self.flows.start, flow, key=number, on_duplicate="ignore")
-            self.started.append(run.id)
-            if isinstance(flow, bank.Approval):
-                with suppress(InvalidTransition):  # a try that seemed to fail had gone through
-                    self._persist(self.flows.signal, run.id, "approved", dedupe="once")
-            time.sleep(max(interval - (time.monotonic() - began), 0))
+    def _rage(self, pool, runs, faults, gap, patience):
+        deck, hand, share = deal(faults, self.random), [], runs / faults
+        for number in range(faults):
+            hand = hand or deck[number : number + _HAND]
+            rig.eventually(lambda: self._keeps_up(share), patience, interval=0.5, message="the runs to keep up")
+            self._allowed = runs * (number + 1) // faults
+            # After a wait for a target, the next faults follow more closely.
+            due = self._began + gap * (number + self.random.uniform(0.2, 0.8))
+            time.sleep(max(due - time.monotonic(), gap / 3))
+            fault, targets = rig.eventually(lambda h=hand: self._playable(h), patience, interval=0.2, message="a target")
+            hand.remove(fault)
+            self._inject(pool, number, fault, targets)
 
-    def start_extra(self, number, **options):
-        """Start a run besides those of the steady rate, and return its id."""
-        key = uuid.uuid4().hex
-        run = self._persist(self.flows.start, bank.Transfer(number=number), key=key, on_duplicate="ignore", **options)
-        self.started.append(run.id)
-        return run.id
+    def _playable(self, hand):
+        return next(((fault, targets) for fault in hand if (targets := self._free_targets(fault))), None)
 
-    def wait_for_end(self, run_id):
-        rig.eventually(lambda: self._persist(self.flows.get, run_id).status.ended, 300, interval=0.2)
+    def _feed(self, feeder, runs, share, gap):
+        for number in range(feeder, runs, _FEEDERS):
+            while number >= self._allowed and not self._over.is_set():
+                time.sleep(0.05)
+            if self._over.is_set():
+                return
+            began = time.monotonic()
+            self.load.start_numbered(number)
+            self._fed[feeder] += 1
+            if self._allowed - number <= share:  # else it has fallen behind in an outage
+                time.sleep(max(gap * _FEEDERS / share - (time.monotonic() - began), 0))
 
-    def _persist(self, call, *arguments, **options):
-        return rig.eventually(lambda: [call(*arguments, **options)], 300, ignoring=DatabaseUnavailable, interval=0.3)[0]
+    def _keeps_up(self, share):
+        for feeding in self._feeding:
+            if feeding.done():
+                feeding.result()
+        starts_behind = self._allowed - sum(self._fed)
+        return starts_behind <= _STARTS_BEHIND * share and self._count_live() <= max(_RUNS_BEHIND * share, 500)
+
+    def _count_live(self):
+        """While the database is away, the last count."""
+        query = "SELECT count(*) FROM orchestrator_runs WHERE status IN ('ready', 'running', 'waiting', 'paused')"
+        with suppress(sa.exc.DBAPIError), self.sql.connect() as connection:
+            self._live = connection.scalar(sa.text(query))
+        return self._live
+
+    def _progress(self):
+        pools = [worker.container.descendants() for worker in self.workers]
+        return (
+            f"{time.monotonic() - self._began:5.0f} s {self.load.count:7} started {self._live:5} live "
+            f"{_megabytes([psutil.Process()]):4} MB here {_megabytes(itertools.chain(*pools)):4} MB in a child"
+        )
 
     def _free_targets(self, fault):
         for target, future in list(self._broken.items()):
@@ -110,7 +143,7 @@ class Storm(rig.Setup):
     def _inject(self, pool, number, fault, targets):
         self._note_exits([target for target in targets if target in self.workers])
         names = [target.hostname() if target in self.workers else target.name for target in targets]
-        self._say(f"{time.monotonic() - self._began:5.0f} s  {number + 1:3}. {fault.__name__}: {', '.join(names)}")
+        self._say(f"{self._progress()}  {number + 1:3}. {fault.__name__}: {', '.join(names)}")
         self._broken |= dict.fromkeys(names, pool.submit(fault, self, *targets))
         self.injected[fault.__name__] += 1
         self.most_at_once = max(self.most_at_once, sum(not future.done() for future in set(self._broken.values())))
@@ -121,12 +154,18 @@ class Storm(rig.Setup):
                 self.trouble.append(f"exit: {worker.hostname()} ended by itself\n{worker.container.tail()}")
                 worker.start()
 
-    def _all_ended(self):
-        with self.sql.connect() as connection:
-            return not connection.scalar(sa.text("SELECT count(*) FROM orchestrator_runs WHERE ended_at IS NULL"))
-
     def teardown(self):
         super().teardown()
         self.flows.engine.environment.sender.close()
         self.flows.engine.database.close()
+        self.load.close()
         self._proxies.close()
+
+
+def _megabytes(processes):
+    """The memory of the largest."""
+    most = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            most = max(most, process.memory_info().rss)
+    return most // 2**20
