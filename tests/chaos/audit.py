@@ -95,7 +95,10 @@ class _Page:
             yield from self._check(child)
         if kind == "Statement":
             yield from self._check_stream(run)
-        if kind in _RESULTS and (json.loads(run.result), self._booked(run, *children)) != (_RESULTS[kind], _BOOKED[kind]):
+        if kind in _RESULTS and (json.loads(run.result), self._booked(run, *children)) != (
+            _RESULTS[kind],
+            _BOOKED[kind],
+        ):
             yield f"{kind}: {run.id} gave {run.result} and booked {self._booked(run, *children)}"
 
     def _check_steps(self, run, steps):

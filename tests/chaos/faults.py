@@ -122,7 +122,9 @@ def crowd_database(storm, database):
         with rig.Worker(storm.module, name="crowd", pool="gevent", concurrency=200, queues=["crowd"], env=env) as crowd:
             crowd.freeze()
             burst = [
-                storm.load.start(storm.flows.start, bank.Transfer(number=number), dedupe=uuid.uuid4().hex, queue="crowd")
+                storm.load.start(
+                    storm.flows.start, bank.Transfer(number=number), dedupe=uuid.uuid4().hex, queue="crowd"
+                )
                 for number in range(60)
             ]
             crowd.thaw()

@@ -85,7 +85,9 @@ class Storm(rig.Setup):
             # After a wait for a target, the next faults follow more closely.
             due = self._began + gap * (number + self.random.uniform(0.2, 0.8))
             time.sleep(max(due - time.monotonic(), gap / 3))
-            fault, targets = rig.eventually(lambda h=hand: self._playable(h), patience, interval=0.2, message="a target")
+            fault, targets = rig.eventually(
+                lambda h=hand: self._playable(h), patience, interval=0.2, message="a target"
+            )
             hand.remove(fault)
             self._inject(pool, number, fault, targets)
 

@@ -242,7 +242,8 @@ class Audit:
         self.expect(row.note == [old.note, *notes][-1], "patch", row, "has the note", row.note, "after", notes)
         self.expect(not notes or old.status not in ("running", "finished"), "patch", old, "was patched")
         if [entry.outcome for entry in entries] == ["woken"]:
-            self.expect(row.status == "ready" and row.due_at <= self._world.now, "wake", row, "sleeps on")
+            due = row.status == "ready" and row.due_at <= self._world.now
+            self.expect(due or (row.status, row.phase) == ("running", "handler"), "wake", row, "sleeps on")
 
     def _check_row(self, row):
         if row.status == "ready" or (row.status == "waiting" and row.due_at):
@@ -298,7 +299,12 @@ class Audit:
         for old in self.rows.values():
             same = old.parent_id in earlier and (old.parent_visit, old.child_no) == place
             undone = self.stories[old.id].noted("link", "undone")
-            if same and old.status == "finished" and not undone and self.rows[old.parent_id].origin in (None, parent.origin):
+            if (
+                same
+                and old.status == "finished"
+                and not undone
+                and self.rows[old.parent_id].origin in (None, parent.origin)
+            ):
                 self._world.note("children: kept by a restart")
                 kept = (child.status, child.result, child.trail) == (old.status, old.result, old.trail)
                 self.expect(kept, "finished children", child, "runs again what", old, "had finished")

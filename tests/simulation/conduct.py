@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from orchestrator.errors import NonRetryable, Rejected, StaleSignal
 from orchestrator.runtime.current import active_step
-from tests.simulation.branches import read_results
+from tests.simulation.branches import read_results, spawn_of
 from tests.simulation.records import Call
 
 ledger = sa.Table("ledger", sa.MetaData(), sa.Column("call_no", sa.Integer, nullable=False))
@@ -63,8 +63,8 @@ class Conduct:
             return world.dice.weighted(_TROUBLE if ctx.step == "finalize" else _MISCONDUCT.get(hook, _TROUBLE))
         if hook in ("guard", "on_resume", "cancel_if"):
             return "pass"
-        if hook == "body" and ctx.step != "finalize" and self._could_undo_children(ctx) and world.dice.chance(50):
-            return "fail"
+        if hook == "body" and ctx.step != "finalize" and (action := self._towards_undoing(ctx)):
+            return action
         if hook == "handler" and world.stormy:
             return world.dice.weighted(_HANDLER_RESULTS)
         if hook == "body" and ctx.step != "finalize" and self._has_finished_sibling(ctx) and world.dice.chance(20):
@@ -75,7 +75,15 @@ class Conduct:
         if spawns and not world.audit.children(ctx.run_id) and world.dice.chance(world.mix.spawns):
             return "spawn"
         waits = world.plans[ctx.flow].find(ctx.step).waits
-        return world.dice.weighted({"done": 6, "stay": 1, "wait": 3 if waits else 0, "reject": 1 if ctx.signal else 0, "spawn": 2 if spawns else 0})
+        return world.dice.weighted(
+            {
+                "done": 6,
+                "stay": 1,
+                "wait": 3 if waits else 0,
+                "reject": 1 if ctx.signal else 0,
+                "spawn": 2 if spawns else 0,
+            }
+        )
 
     def _do(self, action, call, ctx):
         world, dice = self._world, self._world.dice
@@ -117,8 +125,22 @@ class Conduct:
             return ctx.spawn(children, limit=call.limit, undo=call.undo, until=call.until)
         return ctx.spawn(children, limit=call.limit, undo=call.undo, on_error=dice.pick(("fail", "collect")))
 
-    def _could_undo_children(self, ctx):
-        return any(call.undo for call in self._world.audit.stories[ctx.run_id].committed("body"))
+    def _towards_undoing(self, ctx):
+        """An action that leads to a compensation which chance alone would seldom reach."""
+        world, dice, row = self._world, self._world.dice, self._world.audit.rows[ctx.run_id]
+        done = world.audit.stories[row.id].committed("body")
+        if any(call.undo for call in done) and dice.chance(50):
+            return "fail"
+        if not world.stormy:
+            return None
+        if row.parent_id and spawn_of(world.audit, row.parent_id, row.parent_visit).until and dice.chance(60):
+            # Its parent hears of it late, so that a loser may finish too.
+            world.processes.current.dies_after_commit = dice.chance(70)
+            return "finish"
+        hook = world.audit.spec(row.id, ctx.step).hooks.get("compensate")
+        if hook and hook.each_visit and dice.chance(35):
+            return "fail" if any(call.step == ctx.step for call in done) else "repeat"
+        return None
 
     def _has_finished_sibling(self, ctx):
         parent_id = self._world.audit.rows[ctx.run_id].parent_id

@@ -103,7 +103,9 @@ class Handling:
 
     def check_end(self):
         query = "SELECT run_id, payload, reply FROM orchestrator_inbox WHERE state = 'used' AND reply IS NOT NULL"
-        stored = {(run_id, parsed(payload), parsed(reply)) for run_id, payload, reply in self._world.tables.query(query)}
+        stored = {
+            (run_id, parsed(payload), parsed(reply)) for run_id, payload, reply in self._world.tables.query(query)
+        }
         handled = [call for story in self._audit.stories.values() for call in story.committed("handler")]
         given = {(call.run_id, call.mail.number, call.number) for call in handled if call.result != "reject"}
         self._audit.expect(stored == given, "replies", "These differ from what handlers gave:", stored ^ given)

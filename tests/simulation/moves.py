@@ -237,7 +237,9 @@ def publish(world, name=None, tenant=None):
     dedupe = "same" if world.stormy and dice.chance(20) else None
     waiting = [r for r in audit.rows.values() if r.subscribed and name in r.awaits and key in (None, r.tenant)]
     if name in FOR_HANDLERS:
-        waiting = [row for row in _hearing(world) if name in world.plans[row.flow].handlers and key in (None, row.tenant)]
+        waiting = [
+            row for row in _hearing(world) if name in world.plans[row.flow].handlers and key in (None, row.tenant)
+        ]
     mail = audit.new_mail(name, waiting, dedupe and (name, key))
     if name in FOR_HANDLERS:
         mail.audience = {row.id for row in waiting if row.phase not in NOT_BEGUN}  # the rest have no key yet

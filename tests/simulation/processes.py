@@ -19,6 +19,7 @@ class Process:
         self.greenlet = self.began_at = None
         self.alive = self.healthy = True
         self.transactions = 0
+        self.dies_after_commit = False
         self.own_connection = lambda: None  # a step's or a caller's
 
     @property
@@ -78,10 +79,10 @@ class Processes:
             raise ProcessDeath
         world.audit.look()
         mix = world.mix
-        if not (mix.crashes or mix.outages or mix.switches):
+        if not (mix.crashes or mix.outages or mix.switches or process.dies_after_commit):
             return
         roll = 199 - world.dice.below(200)
-        if roll < mix.crashes:
+        if roll < mix.crashes or (process.dies_after_commit and side == "after"):
             self._fault("crash", side)
             process.alive = False
             raise ProcessDeath

@@ -50,7 +50,10 @@ def trace(world):
     """The schedule's flows and all that happened in it, as text."""
     lines = [_describe(plan, spec) for plan in world.plans.values() for spec in plan.steps.values()]
     for plan in world.plans.values():
-        lines += [f"{plan.name} handles {name}: {spec.retry.max_retries} then {spec.retry.then}" for name, spec in plan.handlers.items()]
+        lines += [
+            f"{plan.name} handles {name}: {spec.retry.max_retries} then {spec.retry.then}"
+            for name, spec in plan.handlers.items()
+        ]
     for time, process, words in world.trace:
         lines.append(
             f"{(time - EPOCH).total_seconds():9.3f} {process.name if process else '':12} {' '.join(map(str, words))}"

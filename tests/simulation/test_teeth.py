@@ -24,11 +24,11 @@ from tests.simulation.world import Violation
 def let_a_zombie_write(patch, world):
     write = checkpoints.write
 
-    def unfenced(connection, transition):
+    def unfenced(connection, transition, *address):
         now = checkpoints.read(connection, transition.run.id)
         if now.fence != transition.before.fence:
             transition.before.fence, transition.before.revision = now.fence, now.revision
-        return write(connection, transition)
+        return write(connection, transition, *address)
 
     patch(checkpoints, "write", unfenced)
 
@@ -60,7 +60,7 @@ def give_an_event_only_to_runs_that_wait_for_it_now(patch, world):
     owed_to = keyed_events.owed_to
 
     def recent(connection, run, keep):
-        waiting_since = dataclasses.replace(run, created_at=run.entered_at, restart=RestartState())
+        waiting_since = dataclasses.replace(run, created_at=run.entered_at or run.updated_at, restart=RestartState())
         return owed_to(connection, waiting_since, keep)
 
     patch(keyed_events, "owed_to", recent)
@@ -92,8 +92,9 @@ def forget_a_crash(patch, world):
 
 
 def take_a_second_click(patch, world):
-    patch(TransitionBuilder, "_discard", lambda self, names: None)
-    patch(position, "takes", lambda run, name, visit: True)
+    discard, takes = TransitionBuilder._discard, position.takes
+    patch(TransitionBuilder, "_discard", lambda self, names: discard(self, [name for name in names if name != "go"]))
+    patch(position, "takes", lambda run, name, visit: name == "go" or takes(run, name, visit))
 
 
 def leave_a_handled_message_unspent(patch, world):
@@ -141,18 +142,8 @@ def drop_a_reply(patch, world):
     patch(handlers, "use", lambda builder, message, reply, **options: results.use(builder, message, None, **options))
 
 
-def count_a_late_finisher_as_a_winner(patch, world):
-    count = branches.count
-
-    def generous(builder, update):
-        group = builder.run.related.child_group
-        late = group and position.is_won(group) and update.visit == group.visit and update.ended
-        count(builder, update)
-        if late:
-            group = builder.run.related.child_group
-            builder.run.related.child_group = group.model_copy(update={"winners": (*group.winners, update.no)})
-
-    patch(branches, "count", generous)
+def wait_for_one_winner_too_many(patch, world):
+    patch(position, "is_won", lambda group: group.until is not None and len(group.winners) > group.until)
 
 
 def keep_a_loser_that_has_finished(patch, world):
@@ -193,11 +184,30 @@ def only_record_a_wake(patch, world):
 
 def only_record_a_patch(patch, world):
     apply = operators._patch
-    patch(operators, "_patch", lambda builder, action: apply(builder, dataclasses.replace(action, state=builder.run.state)))
+    patch(
+        operators,
+        "_patch",
+        lambda builder, action: apply(builder, dataclasses.replace(action, state=builder.run.state)),
+    )
 
 
-# Few schedules reach some of these, so their search begins just before one that does.
-FIRST = {}
+# Few schedules reach some of these, so their search begins at one that does.
+FIRST = {
+    ignore_a_signal_that_came_during_the_attempt: 285,
+    give_an_event_only_to_runs_that_wait_for_it_now: 30,
+    drop_an_event_that_a_visit_left_over: 242,
+    run_finished_children_again: 67,
+    forget_a_crash: 378,
+    take_a_second_click: 537,
+    end_without_the_messages_that_wait_for_handlers: 188,
+    begin_a_step_without_looking_for_undelivered_messages: 149,
+    wait_for_one_winner_too_many: 61,
+    keep_a_loser_that_has_finished: 623,
+    forget_the_children_of_an_undo_spawn: 28,
+    undo_a_child_twice: 28,
+    undo_only_the_last_visit: 73,
+    end_before_the_losers: 51,
+}
 
 
 @pytest.mark.parametrize(
@@ -212,13 +222,13 @@ FIRST = {}
         (commit_the_session_apart_from_the_checkpoint, {"exactly once"}),
         (forget_a_crash, {"at most once"}),
         (take_a_second_click, {"signals"}),
-        (leave_a_handled_message_unspent, {"handled once"}),
+        (leave_a_handled_message_unspent, {"handled once", "no replay"}),
         (end_without_the_messages_that_wait_for_handlers, {"handled once"}),
         (handle_the_newest_message_first, {"handlers in order"}),
         (begin_a_step_without_looking_for_undelivered_messages, {"handlers first"}),
         (restart_the_wait_after_a_handler, {"handlers keep times"}),
         (drop_a_reply, {"replies"}),
-        (count_a_late_finisher_as_a_winner, {"one set of winners"}),
+        (wait_for_one_winner_too_many, {"one set of winners"}),
         (keep_a_loser_that_has_finished, {"undone once"}),
         (forget_the_children_of_an_undo_spawn, {"undone once"}),
         (undo_a_child_twice, {"undone once"}),

@@ -38,7 +38,9 @@ def _owner(audit, row):
 def _due(audit, row):
     """The steps and visits of a run that need their compensation, newest first."""
     story = audit.stories[row.id]
-    visits = {call.visit: call.step for call in story.calls if call.hook in ("body", "on_enter") and call.result != "skip"}
+    visits = {
+        call.visit: call.step for call in story.calls if call.hook in ("body", "on_enter") and call.result != "skip"
+    }
     # A restart makes a spawn again without calling its step, whose effects it has then taken over.
     visits |= {entry.visit: entry.step for entry in story.noted("attempt", "spawned") if not entry.hook}
     due = {}

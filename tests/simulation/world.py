@@ -129,6 +129,9 @@ class World(Observer, contextlib.ExitStack):
         for module in ("worker.attempt", "worker.checkpoint", "worker.executor", "worker.handoff", "runtime.outages"):
             self.enter_context(mock.patch(f"orchestrator.{module}.time", time))
         self.enter_context(mock.patch("orchestrator.validation.new_run_id", lambda: str(UUID(int=next(self.numbers)))))
+        self.enter_context(
+            mock.patch("orchestrator.runtime.described_flows._TRUSTED_FOR", 0)
+        )  # a cache by the real clock
         self.enter_context(mock.patch.object(logging.getLogger("orchestrator"), "disabled", True))
 
     def reset(self, shapes, dice):
