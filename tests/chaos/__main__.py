@@ -36,9 +36,8 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     say, began = functools.partial(print, flush=True), time.monotonic()
 
-    say(
-        f"{options.runs} runs through {options.faults} faults on {options.broker} and {options.database}, seed {options.seed}"
-    )
+    servers = f"{options.broker} and {options.database}"
+    say(f"{options.runs} runs through {options.faults} faults on {servers}, seed {options.seed}")
     with (
         BROKERS[options.broker]() as broker,
         # A stuck proxy never closes its connections to the server.

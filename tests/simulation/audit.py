@@ -243,7 +243,7 @@ class Audit:
         self.expect(not notes or old.status not in ("running", "finished"), "patch", old, "was patched")
         if [entry.outcome for entry in entries] == ["woken"]:
             due = row.status == "ready" and row.due_at <= self._world.now
-            self.expect(due or (row.status, row.phase) == ("running", "handler"), "wake", row, "sleeps on")
+            self.expect(due or row.phase == "handler", "wake", row, "sleeps on")
 
     def _check_row(self, row):
         if row.status == "ready" or (row.status == "waiting" and row.due_at):

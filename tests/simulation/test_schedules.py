@@ -42,8 +42,10 @@ def test_the_promises_hold_through_the_schedules_that_hypothesis_draws(world):
 
 
 def test_seeded_schedules_keep_the_promises_and_reach_every_feature_and_fault(world):
-    for number in range(150):
-        play_seeded(world, 1, number)
+    for number in range(1500):
+        play_seeded(world, 5, number)
+        if number >= 150 and FEATURES.issubset(+world.reached):
+            break
     assert FEATURES - set(+world.reached) == set()
     crashed = {site for site, faults in world.sites.items() if faults["crash"]}
     sides = {f"{side} {write}" for side in ("before", "after") for write in ("claims.claim", "checkpoints.commit")}
@@ -68,7 +70,8 @@ def test_a_schedule_replays_the_same_whatever_was_played_before(world):
 
 
 def test_the_command_prints_how_to_replay_a_violation(monkeypatch):
-    monkeypatch.setattr(inbox, "_signal", lambda builder, message: None)
+    deliver = inbox._signal
+    monkeypatch.setattr(inbox, "_signal", lambda builder, sent: sent.kind == "signal" or deliver(builder, sent))
     result = CliRunner().invoke(main, ["--schedules", "10", "--seed", "4"])
     assert result.exit_code == 1
     assert "10 schedules of seed 4 on sqlite" in result.output

@@ -17,6 +17,7 @@ from orchestrator_stores.enums import Outcome
 from orchestrator_stores.messages import inbox as messages
 from orchestrator_stores.messages import keyed_events
 from orchestrator_stores.runs import checkpoints, debounces
+from tests.simulation.chance import Mix
 from tests.simulation.schedule import play_seeded
 from tests.simulation.world import Violation
 
@@ -148,6 +149,7 @@ def wait_for_one_winner_too_many(patch, world):
 
 def keep_a_loser_that_has_finished(patch, world):
     count = branches.count
+    patch(Mix, "draw", lambda dice: Mix(starts=2, spawns=100))  # other faults would only make such a race rarer
     patch(branches, "count", lambda builder, update: count(builder, update.model_copy(update={"undoable": False})))
 
 
@@ -193,20 +195,20 @@ def only_record_a_patch(patch, world):
 
 # Few schedules reach some of these, so their search begins at one that does.
 FIRST = {
-    ignore_a_signal_that_came_during_the_attempt: 285,
+    ignore_a_signal_that_came_during_the_attempt: 129,
     give_an_event_only_to_runs_that_wait_for_it_now: 30,
     drop_an_event_that_a_visit_left_over: 242,
     run_finished_children_again: 67,
-    forget_a_crash: 378,
+    forget_a_crash: 278,
     take_a_second_click: 537,
     end_without_the_messages_that_wait_for_handlers: 188,
     begin_a_step_without_looking_for_undelivered_messages: 149,
-    wait_for_one_winner_too_many: 61,
-    keep_a_loser_that_has_finished: 623,
+    wait_for_one_winner_too_many: 21,
+    keep_a_loser_that_has_finished: 27,
     forget_the_children_of_an_undo_spawn: 28,
     undo_a_child_twice: 28,
-    undo_only_the_last_visit: 73,
-    end_before_the_losers: 51,
+    undo_only_the_last_visit: 102,
+    end_before_the_losers: 4,
 }
 
 

@@ -132,6 +132,8 @@ class World(Observer, contextlib.ExitStack):
         self.enter_context(
             mock.patch("orchestrator.runtime.described_flows._TRUSTED_FOR", 0)
         )  # a cache by the real clock
+        # It reads the database once in a process, so a schedule would depend on those before it.
+        self.enter_context(mock.patch("orchestrator.client.signalling._warn_of_unawaited", lambda *_: None))
         self.enter_context(mock.patch.object(logging.getLogger("orchestrator"), "disabled", True))
 
     def reset(self, shapes, dice):
