@@ -41,7 +41,7 @@ def freeze_worker_holding_locks(storm, worker):
     give_up = time.monotonic() + storm.settings.lease
     while time.monotonic() < give_up:
         worker.freeze()
-        with suppress(sa.exc.OperationalError), storm.sql.connect() as connection:
+        with suppress(sa.exc.DBAPIError), storm.sql.connect() as connection:  # it may be away or read-only
             if _holds_an_account(connection, worker):
                 storm.caught_with_locks += 1
                 break
