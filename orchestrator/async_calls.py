@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, TypeVar, Unpack
 
 from orchestrator.authoring.flow import Flow, Result
 from orchestrator.authoring.options import Event, Payload, Signal
-from orchestrator.client import actions, asking, reading, streams
+from orchestrator.client import asking, bulk_actions, reading, streams
 from orchestrator.client.reading import Filters
 from orchestrator.durations import Duration
 from orchestrator.maintenance.repair import RepairReport
@@ -51,7 +51,7 @@ class AsyncCalls:
     restart: Callable[..., Run]
     wake: Callable[..., Run]
     patch: Callable[..., Run]
-    bulk: Callable[..., actions.BulkReport]
+    bulk: Callable[..., bulk_actions.BulkReport]
     repair: Callable[..., RepairReport]
     prune: Callable[..., int]
     erase: Callable[..., int]
@@ -248,7 +248,7 @@ class AsyncCalls:
         to_step: str | None = None,
         session: Any = None,
         **filters: Unpack[Filters],
-    ) -> actions.BulkReport:
+    ) -> bulk_actions.BulkReport:
         """`bulk` for async callers. If the task is cancelled, it stops after the next run."""
         abandoned = threading.Event()
 

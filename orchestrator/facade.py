@@ -23,7 +23,7 @@ from orchestrator.authoring.flow import Flow, Result
 from orchestrator.authoring.options import Event, Payload, Signal
 from orchestrator.authoring.timetables import Schedule, timetable
 from orchestrator.canvas.interpreter import Interpreter
-from orchestrator.client import actions, admin, asking, erasing, reading, signalling, starting, streams
+from orchestrator.client import actions, admin, asking, bulk_actions, erasing, reading, signalling, starting, streams
 from orchestrator.client.debouncing import Debouncing
 from orchestrator.client.reading import Filters, run_id_of
 from orchestrator.client.targets import RunTarget
@@ -419,7 +419,7 @@ class Orchestrator(AsyncCalls):
         to_step: str | None = None,
         session: Any = None,
         **filters: Unpack[Filters],
-    ) -> actions.BulkReport:
+    ) -> bulk_actions.BulkReport:
         """Act on every matching run, oldest first, at most `rate` a second.
 
         >>> flows.bulk("resume", flow="Checkout", error="ConnectionError", rate=20)
@@ -427,10 +427,10 @@ class Orchestrator(AsyncCalls):
         chosen = actions.action_named(action, by=by, reason=reason, force=force, to_step=to_step)
         if rate is not None and not (isinstance(rate, int | float) and rate > 0):
             raise InvalidInput(f"rate is in runs a second and must be above 0, not {rate!r}.")
-        targets = actions.select(self.engine, action, filters, session)
+        targets = bulk_actions.select(self.engine, action, filters, session)
         if dry_run:
-            return actions.BulkReport([target.run_id for target in targets])
-        return actions.perform_many(self.engine, chosen, targets, rate, progress, session)
+            return bulk_actions.BulkReport([target.run_id for target in targets])
+        return bulk_actions.perform_many(self.engine, chosen, targets, rate, progress, session)
 
     def repair(self, dry_run: bool = False, *, limit: int | None = None) -> repair.RepairReport:
         """Send every due run again and recover lost attempts, now. Harmless to runs that are doing well.

@@ -108,7 +108,7 @@ class Run(_Model[Result]):
 
 
 class HistoryEntry(BaseModel):
-    """One line of a run's timeline. `kind` is "attempt", "signal", "operator", or "link" for a canvas's callback.
+    """One line of a run's timeline. `kind` is "attempt", "signal", "operator", or "link" to a callback or an undo run.
 
     `hook` is None for a step's body. The attempt now scheduled or running comes last, and has no `id`.
     """

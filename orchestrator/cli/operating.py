@@ -15,8 +15,8 @@ from orchestrator.cli.failures import Exit, Failure
 from orchestrator.cli.inspecting import remark_on_no_match
 from orchestrator.cli.output import attended, confirm, console, json_option, print_json, remark
 from orchestrator.cli.parameters import filter_options, filters_in, per_second
-from orchestrator.client import actions
-from orchestrator.client.actions import BulkReport
+from orchestrator.client import actions, bulk_actions
+from orchestrator.client.bulk_actions import BulkReport
 from orchestrator.client.reading import Filters
 from orchestrator.client.targets import RunTarget
 from orchestrator.display.text import counted
@@ -50,7 +50,7 @@ def _perform(
     with bars.Progress(*columns, console=screen, transient=True, redirect_stdout=False, disable=hidden) as bar:
         task = bar.add_task(name, total=len(targets))
         try:
-            return actions.perform_many(flows.engine, action, targets, rate, lambda *_: bar.advance(task))
+            return bulk_actions.perform_many(flows.engine, action, targets, rate, lambda *_: bar.advance(task))
         except KeyboardInterrupt:
             bar.stop()
             if done := int(bar.tasks[0].completed):
@@ -110,7 +110,7 @@ def _command(action: str, summary: str, usual: str, *own: Callable[[Any], Any]) 
         flows = current_flows()
         # An id names the run as it is when its turn comes. A filter names the runs that match now, and no later ones.
         found, unknown = _find(flows, ids)
-        targets = actions.select(flows.engine, action, filters) if filters else list(map(RunTarget, found))
+        targets = bulk_actions.select(flows.engine, action, filters) if filters else list(map(RunTarget, found))
         if dry_run:
             report = BulkReport([target.run_id for target in targets])
             shown = found or report.matched[:_PREVIEW]

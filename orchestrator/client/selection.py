@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from orchestrator.authoring.definition import Definition
 from orchestrator.authoring.hidden_values import Secrets
-from orchestrator.client import actions, browsing, erasing, reading
+from orchestrator.client import actions, browsing, bulk_actions, erasing, reading
 from orchestrator.client.targets import RunTarget
 from orchestrator.errors import InvalidInput, InvalidTransition
 from orchestrator.machine.inputs import Cancel
-from orchestrator.machine.operators import refusal
+from orchestrator.machine.refusals import refusal
 from orchestrator.runtime.engine import Engine
 from orchestrator.snapshots import Run
 from orchestrator_stores.enums import Status
@@ -46,7 +46,7 @@ def among(
 ) -> list[Chosen]:
     """Those of the rows that have one of the statuses, and that the action fits."""
     fitting = {run.id: run for run in rows if run.status in statuses and _fits(engine, action, run)}
-    targets = actions.select_among(engine, action, list(fitting.values()), which)
+    targets = bulk_actions.select_among(engine, action, list(fitting.values()), which)
     return [Chosen(fitting[target.run_id], target) for target in targets]
 
 

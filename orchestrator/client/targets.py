@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import sqlalchemy as sa
 
 from orchestrator.errors import InvalidTransition
-from orchestrator.machine.operators import phase_to_skip
+from orchestrator.machine.refusals import phase_to_skip
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import interventions, queries

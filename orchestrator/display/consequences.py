@@ -11,7 +11,7 @@ from orchestrator.display.graph import title_of
 from orchestrator.display.text import counted
 from orchestrator.machine import interruptions, position
 from orchestrator.machine.children import failure_of
-from orchestrator.machine.operators import is_at_failed_handler
+from orchestrator.machine.refusals import is_at_failed_handler
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores.engine_state import ChildGroup
 from orchestrator_stores.enums import Phase, Status

@@ -9,7 +9,7 @@ from typing import get_args
 
 from orchestrator import redaction
 from orchestrator.authoring.payloads import hidden_in
-from orchestrator.machine import beginning, branches, handlers, inputs, operators, position, undoing
+from orchestrator.machine import beginning, branches, handlers, inputs, operators, position, refusals, undoing
 from orchestrator.machine.builder import TransitionBuilder
 from orchestrator.machine.payloads import ActionRequest, CancelRequest, ChildUpdate, Successor, UndoRequest
 from orchestrator_stores.engine_state import End
@@ -25,7 +25,7 @@ def action_message(run: RunRow, action: inputs.Action) -> InboxMessage:
     if isinstance(action, inputs.Wake):
         request = ActionRequest(options=request.options, visit=run.visit)
     elif isinstance(action, inputs.Skip):
-        phase = operators.phase_to_skip(run)
+        phase = refusals.phase_to_skip(run)
         fence = run.fence if phase is Phase.HANDLE else None  # not a later message
         request = ActionRequest(options=request.options, visit=run.visit, phase=phase, fence=fence)
     elif isinstance(action, inputs.Resume) and run.control.paused_from is PausedFrom.ATTEMPT:
@@ -135,15 +135,15 @@ def _cancel(builder: TransitionBuilder, request: CancelRequest) -> None:
         _add_successor(builder, request.successor)
     action = inputs.Cancel(None, request.reason, request.force)
     repeated = isinstance(run.control.request, End) and not request.force
-    if not repeated and not operators.refusal(run, action, builder.spec):
+    if not repeated and not refusals.refusal(run, action, builder.spec):
         operators.apply(builder, action)
 
 
 def _action(builder: TransitionBuilder, message: InboxMessage) -> None:
     run, request = builder.run, ActionRequest.of(message)
     action = _ACTIONS[message.name](**request.options)
-    reason = operators.refusal(run, action, builder.spec)
-    expected = ((request.visit, run.visit), (request.phase, operators.phase_to_skip(run)), (request.fence, run.fence))
+    reason = refusals.refusal(run, action, builder.spec)
+    expected = ((request.visit, run.visit), (request.phase, refusals.phase_to_skip(run)), (request.fence, run.fence))
     if any(wanted not in (None, found) for wanted, found in expected):
         reason = f"The run had moved on by the time that this {message.name} was committed."
     if reason:

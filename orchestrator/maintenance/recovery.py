@@ -16,7 +16,7 @@ from orchestrator.maintenance import processes
 from orchestrator.runtime import delivery, logs, publishing
 from orchestrator.runtime.engine import Engine, log
 from orchestrator_stores import workers
-from orchestrator_stores.application import sessions
+from orchestrator_stores.application import step_connections
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import backlog, checkpoints, due, queries
@@ -144,7 +144,7 @@ def take_over(engine: Engine, run: RunRow, lost: Lost) -> bool:
     """Give up on a running attempt. False if it has reported in the meantime, or holds its run's row just now."""
     database = engine.database
     with database.connect() as connection:
-        sessions.evict(connection, run)
+        step_connections.evict(connection, run)
     with database.transaction() as connection:
         locked = checkpoints.lock(connection, run.id, wait=False)
         if locked is None or (locked.status, locked.fence, locked.task_id) != (

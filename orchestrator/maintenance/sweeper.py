@@ -13,15 +13,14 @@ from orchestrator.maintenance import deployed_events, recovery
 from orchestrator.maintenance.describing import Describer
 from orchestrator.maintenance.lease import Lease
 from orchestrator.maintenance.resending import Resender
+from orchestrator.maintenance.retention import delete_expired
 from orchestrator.maintenance.scheduling import Scheduler
 from orchestrator.runtime import delivery, erasure, stalls
 from orchestrator.runtime.described_flows import RENEW_EVERY
 from orchestrator.runtime.engine import Engine, log
 from orchestrator.runtime.outages import log_unexpected
-from orchestrator_stores import limits, workers
 from orchestrator_stores.errors import DatabaseUnavailable
-from orchestrator_stores.messages import events
-from orchestrator_stores.runs import due, pruning
+from orchestrator_stores.runs import due
 from orchestrator_tasks.worker import Worker
 
 _SHORTEST_PAUSE = 0.1
@@ -127,19 +126,3 @@ class Sweeper:
                     continue
                 elif run.reason is None and (reason := stalls.long_step(engine, run, now)):
                     due.explain_attempt(engine.database, run, reason)
-
-
-def delete_expired(engine: Engine) -> bool:
-    """Delete what has outlived its use. True if ended runs are left over."""
-    database, settings = engine.database, engine.settings
-    now, keep_events = database.now(), timedelta(seconds=settings.keep_events)
-    with database.connect() as connection:
-        workers.forget(connection, now - timedelta(hours=1))
-        events.forget(connection, events.needed_since(connection, now, keep_events))
-    limits.forget_idle(database, now - timedelta(hours=1))
-    if settings.retention is None:
-        return False
-    before = now - timedelta(seconds=settings.retention)
-    pruned = pruning.prune(database, before, at_most=1000)
-    pruning.prune_events(database, before, keep_events)
-    return pruned >= 1000

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from orchestrator.authoring.definition import NewRun
 from orchestrator.authoring.hidden_values import Secrets
-from orchestrator.client import starting
+from orchestrator.client import inserting
 from orchestrator.client.reading import not_found
 from orchestrator.client.targets import RunTarget
 from orchestrator.runtime import restarts
@@ -31,6 +31,6 @@ def rerun(engine: Engine, old: RunRow, new: NewRun, by: str | None, seen: RunTar
             raise not_found(old.id)
         if seen:
             seen.check(unit.connection, old)
-        run = starting._insert(engine, unit, new, fields, "reject" if old.options.exclusive else "allow")
+        run = inserting.insert(engine, unit, new, fields, "reject" if old.options.exclusive else "allow")
         checkpoints.record(unit.connection, restarts.notes(old, run, by))
     return run

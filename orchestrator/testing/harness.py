@@ -14,8 +14,8 @@ from orchestrator.durations import Duration, seconds
 from orchestrator.errors import InvalidInput
 from orchestrator.facade import Orchestrator
 from orchestrator.maintenance import deployed_events, recovery
+from orchestrator.maintenance.retention import delete_expired
 from orchestrator.maintenance.scheduling import Scheduler
-from orchestrator.maintenance.sweeper import delete_expired
 from orchestrator.runtime import delivery, publishing
 from orchestrator.runtime.observers import Listening, RunEvent
 from orchestrator.snapshots import Result, Run

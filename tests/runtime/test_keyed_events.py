@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from orchestrator import Event, Flow, Orchestrator, step
 from orchestrator.errors import StaleSignal
-from orchestrator.maintenance.sweeper import delete_expired
+from orchestrator.maintenance.retention import delete_expired
 from orchestrator.runtime import delivery
 from orchestrator.testing import Harness
 from orchestrator_stores.db import schema

@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from orchestrator import Event, Flow, Redacted, Retry, Signal, on, step
-from orchestrator.client import actions
+from orchestrator.client import actions, bulk_actions
 from orchestrator.errors import InvalidTransition, StaleSignal
 from orchestrator.runtime import delivery
 from orchestrator.runtime.current import outside_steps
@@ -198,7 +198,7 @@ def test_a_deferred_skip_of_the_step_passes_a_healthy_handler(each, flows, flaky
 
 def test_a_skip_that_was_chosen_for_the_step_never_drops_a_message(h, flows, flaky):
     flows.signal(flaky.id, "poke")
-    (target,) = actions.select(flows.engine, "skip", {"step": "work"})
+    (target,) = bulk_actions.select(flows.engine, "skip", {"step": "work"})
     h.drain()
     with pytest.raises(InvalidTransition, match="has moved on"):
         actions.perform(flows.engine, actions.Skip(), target)
@@ -218,7 +218,7 @@ def test_a_bulk_wake_chooses_only_runs_that_time_holds_back(h, flows, flaky):
 
     flows.start(Prompt())
     flows.signal(flaky.id, "do", ["note"])
-    assert [target.run_id for target in actions.select(flows.engine, "wake", {"step": "work"})] == [flaky.id]
+    assert [target.run_id for target in bulk_actions.select(flows.engine, "wake", {"step": "work"})] == [flaky.id]
 
 
 class Old(Flow, name="Bill"):

@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator import Flow, Limit, Retry, step
 from orchestrator.errors import DefinitionError
-from orchestrator.maintenance.sweeper import delete_expired
+from orchestrator.maintenance.retention import delete_expired
 
 
 @pytest.fixture

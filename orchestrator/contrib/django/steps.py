@@ -15,7 +15,7 @@ from django.db.backends.signals import connection_created
 from orchestrator.contrib.django import databases, internals
 from orchestrator.errors import StepMisuse
 from orchestrator.runtime.engine import log
-from orchestrator_stores.application import sessions
+from orchestrator_stores.application import sessions, step_connections
 from orchestrator_stores.db.database import Database
 from orchestrator_stores.db.outages import refuses_writes
 from orchestrator_stores.errors import DatabaseUnavailable
@@ -112,7 +112,7 @@ class DjangoStep(sessions.StepTransaction):
         with reporting_lost_connection(wrapper, self._database):
             wrapper.ensure_connection()
             with databases.borrow(wrapper.alias) as connection, self._database.reporting_outages():
-                self._settings = sessions.read_settings(connection)
+                self._settings = step_connections.read_settings(connection)
             self._call_hook()
         self._prepared = True
         connection_created.connect(self._reconnected)
@@ -145,7 +145,7 @@ class DjangoStep(sessions.StepTransaction):
             if self._settings is not None:
                 # It fails only in a transaction that has failed, whose rollback will do the same.
                 with contextlib.suppress(sa.exc.DBAPIError), databases.borrow(wrapper.alias) as connection:
-                    sessions.restore_settings(connection, self._settings, local=False)
+                    step_connections.restore_settings(connection, self._settings, local=False)
             return
         if wrapper.vendor == "postgresql":
             wrapper.connection.close()  # Django's own `close` would put it back in a pool
@@ -164,8 +164,8 @@ class DjangoStep(sessions.StepTransaction):
             self.connection = databases.borrow(wrapper.alias)
             if not self._in_test:
                 with self._database.reporting_outages():
-                    self._has_snapshot = sessions.tag(self.connection, self._run)
-            sessions.mark(self.connection)
+                    self._has_snapshot = step_connections.tag(self.connection, self._run)
+            step_connections.mark(self.connection)
         except (db.OperationalError, db.InterfaceError, DatabaseUnavailable) as error:
             self._release()
             _close(wrapper)
@@ -182,7 +182,7 @@ class DjangoStep(sessions.StepTransaction):
     def flush(self) -> None:
         if self.connection is None:
             return
-        if transaction.get_rollback(self._wrapper.alias) or not sessions.is_intact(self.connection):
+        if transaction.get_rollback(self._wrapper.alias) or not step_connections.is_intact(self.connection):
             raise self._misuse("rollback")
         if self._database.is_postgres:  # Django's foreign keys are deferred, and their errors are the step's
             self._wrapper.check_constraints()
@@ -221,7 +221,7 @@ class DjangoStep(sessions.StepTransaction):
             while block in internals.open_blocks(wrapper):
                 internals.open_blocks(wrapper)[-1].__exit__(Exception, None, None)
             if connection is not None and wrapper.connection is not None and not self._in_test:
-                sessions.untag(connection, self._run)
+                step_connections.untag(connection, self._run)
         except Exception:
             _close(wrapper)
         finally:

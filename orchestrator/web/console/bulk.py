@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from starlette.responses import Response
 
-from orchestrator.client import actions, browsing, reading, selection
+from orchestrator.client import actions, browsing, bulk_actions, reading, selection
 from orchestrator.display import consequences
 from orchestrator.errors import InvalidInput
 from orchestrator.validation import one_of
@@ -28,7 +28,7 @@ def confirmation(call: Call) -> Response:
     engine, which = call.engine, browsing.to_filter(call.engine, given)
     statuses = tuple(map(Status, which.statuses or Status))
     if not ticked and len(statuses) > 1:
-        statuses = tuple(status for status in statuses if status in actions.usual_statuses(action, which.step))
+        statuses = tuple(status for status in statuses if status in bulk_actions.usual_statuses(action, which.step))
     if ticked:
         chosen, more = selection.among(engine, action, browsing.rows(engine, ticked), statuses, None), False
     elif "parent" in call.query:
@@ -72,8 +72,8 @@ def perform(call: Call) -> Response:
     targets = [replace(action_forms.decoded(text), filter=which) for text in sorted(set(texts))]
     back, outage = _back(call), None
     try:
-        report = actions.perform_many(call.engine, action, targets)
-    except actions.BulkInterrupted as error:
+        report = bulk_actions.perform_many(call.engine, action, targets)
+    except bulk_actions.BulkInterrupted as error:
         report, outage = error.report, str(error.__cause__)
     remaining = targets[len(report.done) + len(report.refused) :]
     # Not `call.page`, which may ask the database for the time.

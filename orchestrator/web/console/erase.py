@@ -11,6 +11,7 @@ from orchestrator.client.targets import target_for
 from orchestrator.display import consequences
 from orchestrator.display.text import counted
 from orchestrator.errors import InvalidTransition
+from orchestrator.runtime.engine import log
 from orchestrator.web.console import action_forms
 from orchestrator.web.console.call import Call, whole_number
 
@@ -40,4 +41,6 @@ def submit(call: Call) -> Response:
         raise InvalidTransition(
             f"This would now erase {counted(count, 'run')}, and not what you saw. Look at it again."
         )
-    return call.redirect("/runs", erased=call.flows.erase(run_id, force=force))
+    erased = call.flows.erase(run_id, force=force)
+    log.info("%r erased %s.", call.by, counted(erased, "run"))  # no history is left to name the caller
+    return call.redirect("/runs", erased=erased)

@@ -9,7 +9,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from orchestrator.authoring.definition import CANVAS
 from orchestrator.canvas.outline import outline
-from orchestrator.client import actions, browsing, reading, selection, starting
+from orchestrator.client import actions, browsing, reading, restarting, selection
 from orchestrator.client.targets import target_for
 from orchestrator.display import canvas_graph, consequences, run_graph, timeline
 from orchestrator.display.drawing import Drawing
@@ -66,7 +66,7 @@ def run_page(call: Call, status: int = 200, problem: str | None = None) -> Respo
         skipped_part=consequences.skipped_part(row, definition),
         is_ending=not selection.can_cancel_gently(row),
         instead=instead,
-        obstacle=starting.restart_refusal(engine, row) if run.status.ended else None,
+        obstacle=restarting.restart_refusal(engine, row) if run.status.ended else None,
         latest=call.flows.pipelines.get(naming.id_in(run.flow)) if can_rerun else None,
         signals={name: forms.fields_of(signals[name]) for name in detail.signals if name in signals},
         handled={name: forms.fields_of(signals[name]) for name in detail.handled},

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 import re
@@ -14,21 +13,21 @@ from sqlalchemy.orm import Session
 
 from orchestrator_stores.application import isolation, lent_engines, schema_maps
 from orchestrator_stores.application.callers import log
-from orchestrator_stores.columns import MYSQL
+from orchestrator_stores.application.step_connections import (
+    is_intact,
+    label_of,
+    mark,
+    read_settings,
+    restore_settings,
+    tag,
+    untag,
+)
 from orchestrator_stores.db.connections import sqlite_has_begun
 from orchestrator_stores.db.database import Database
 from orchestrator_stores.db.outages import is_outage
 from orchestrator_stores.records import RunRow, Transition
 from orchestrator_stores.runs import checkpoints
 
-# Only the role that logged in may end its own sessions, so this statement leaves a role that it has assumed.
-_END_TAGGED_BACKENDS = sa.text(
-    "SELECT CASE WHEN set_config('role', 'none', true) IS NOT NULL THEN pg_terminate_backend(pid) END "
-    "FROM pg_stat_activity WHERE application_name = :tag AND usename = session_user"
-)
-_TAG = sa.text("SELECT set_config('application_name', :tag, true), current_setting('transaction_isolation')")
-_READ_SETTINGS = "SELECT current_setting('role') AS role, current_setting('search_path') AS search_path"
-_RESTORE_SETTINGS = "SELECT set_config('role', :role, {local}), set_config('search_path', :search_path, {local})"
 # One statement whose only effect is a setting that ends with the transaction.
 LOCAL_SETTING = re.compile(
     r"\s*(SET\s+LOCAL\s[^;]*|SELECT\s+set_config\(([^;()]|\(\w+\))*,\s*true\s*\))[\s;]*\Z", re.IGNORECASE
@@ -40,7 +39,6 @@ _SESSION_SETTING = re.compile(
     re.IGNORECASE,
 )
 _SQLITE_READ = re.compile(r"\s*(SELECT|PRAGMA|BEGIN)\b", re.IGNORECASE)
-_MARK = "orchestrator_step"
 
 
 class _StepSession(Session):
@@ -123,7 +121,7 @@ class StepTransaction:
 
     def _begin(self) -> sa.Connection:
         database = self._database
-        connection = self.connection = database.checkout_for_step(_label(self._run)["tag"])
+        connection = self.connection = database.checkout_for_step(label_of(self._run)["tag"])
         sa.event.listen(connection, "before_cursor_execute", self._note_use)
         with database.reporting_outages():
             lent_engines.add_listeners(database, connection)
@@ -284,66 +282,3 @@ class StepTransaction:
         finally:
             self._altered = False
             connection.close()
-
-
-def read_settings(connection: sa.Connection) -> dict[str, Any] | None:
-    """On PostgreSQL, the settings that decide whether the library can reach its own tables."""
-    if connection.dialect.name != "postgresql":
-        return None
-    return dict(connection.exec_driver_sql(_READ_SETTINGS).mappings().one())
-
-
-def restore_settings(connection: sa.Connection, settings: dict[str, Any], *, local: bool) -> None:
-    """Put back what `read_settings` returned: with `local`, until the transaction ends."""
-    connection.execute(sa.text(_RESTORE_SETTINGS.format(local=local)), settings)
-
-
-def mark(connection: sa.Connection) -> None:
-    """MySQL silently begins anew after a deadlock that the step has swallowed. A savepoint shows whether it did."""
-    if connection.dialect.name in MYSQL:
-        connection.exec_driver_sql(f"SAVEPOINT {_MARK}")
-
-
-def is_intact(connection: sa.Connection) -> bool:
-    """Whether the transaction is still the one that was marked."""
-    if connection.dialect.name in MYSQL:
-        try:
-            connection.exec_driver_sql(f"RELEASE SAVEPOINT {_MARK}")
-        except sa.exc.DBAPIError as error:
-            if error.connection_invalidated:
-                raise
-            return False
-    return True
-
-
-def _label(run: RunRow) -> dict[str, Any]:
-    return {"tag": f"flow:{run.id}:{run.fence}"}
-
-
-def tag(connection: sa.Connection, run: RunRow) -> bool:
-    """Mark a step's transaction, so that `evict` can find it.
-
-    Returns whether the transaction will fail if it writes a row that someone else has changed since it began.
-    """
-    if connection.dialect.name == "postgresql":
-        return connection.execute(_TAG, _label(run)).one()[1] in ("repeatable read", "serializable")
-    if connection.dialect.name in MYSQL:
-        connection.execute(sa.text("SELECT GET_LOCK(:tag, 0)"), _label(run))
-        return getattr(connection.dialect, "is_mariadb", False) and isolation.mariadb_checks_snapshot(connection)
-    return False
-
-
-def untag(connection: sa.Connection, run: RunRow) -> None:
-    if connection.dialect.name in MYSQL:
-        connection.execute(sa.text("SELECT RELEASE_LOCK(:tag)"), _label(run))
-
-
-def evict(connection: sa.Connection, run: RunRow) -> None:
-    """End the transaction of a lost attempt. A frozen worker would keep its row locks and block its replacement."""
-    if connection.dialect.name == "postgresql":
-        connection.execute(_END_TAGGED_BACKENDS, _label(run))
-    elif connection.dialect.name in MYSQL:
-        holder = connection.execute(sa.text("SELECT IS_USED_LOCK(:tag)"), _label(run)).scalar()
-        if holder:
-            with contextlib.suppress(sa.exc.OperationalError):  # it ended in between
-                connection.exec_driver_sql(f"KILL {int(holder)}")

@@ -11,7 +11,7 @@ from store.flows import Checkout
 from store.models import Line, Order
 
 from orchestrator import Flow, Retry, step
-from orchestrator_stores.application import sessions
+from orchestrator_stores.application import step_connections
 from orchestrator_stores.runs import checkpoints
 
 only = lambda *modes: pytest.mark.parametrize("mode", modes)  # noqa: E731
@@ -138,7 +138,7 @@ def test_under_assume_role_the_library_has_that_role_and_ends_a_lost_attempts_tr
             backend = execute("SELECT pg_backend_pid()")
             with flows.engine.database.connect() as own:
                 seen.extend([execute("SELECT current_user"), own.exec_driver_sql("SELECT current_user").scalar()])
-                sessions.evict(own, checkpoints.read(own, ctx.run_id))
+                step_connections.evict(own, checkpoints.read(own, ctx.run_id))
                 seen.append(own.exec_driver_sql("SELECT current_user").scalar())
                 while own.exec_driver_sql(f"SELECT 1 FROM pg_stat_activity WHERE pid = {backend}").first():
                     assert time.monotonic() < give_up, "the backend was not ended"

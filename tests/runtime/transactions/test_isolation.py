@@ -12,7 +12,7 @@ from celery import Celery
 
 from orchestrator import Flow, Limit, Orchestrator, Retry, Signal, step
 from orchestrator.testing import Harness
-from orchestrator_stores.application import sessions
+from orchestrator_stores.application import sessions, step_connections
 from tests.rig import eventually
 from tests.runtime.transactions.models import Line, Order
 
@@ -245,9 +245,9 @@ def test_a_lost_attempts_transaction_is_ended_under_an_assumed_role(engine):
         workers = sa.create_engine(url, poolclass=sa.NullPool)
         frozen = stack.enter_context(workers.connect())
         stack.callback(frozen.invalidate)
-        sessions.tag(frozen, run)
+        step_connections.tag(frozen, run)
         sweeper = stack.enter_context(workers.connect().execution_options(isolation_level="AUTOCOMMIT"))
-        sessions.evict(sweeper, run)
+        step_connections.evict(sweeper, run)
         eventually(
             lambda: not admin.scalar(sa.text(f"SELECT 1 FROM pg_stat_activity WHERE application_name ~ '{run.id}'"))
         )

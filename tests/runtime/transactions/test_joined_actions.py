@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy.orm import Session
 
 from orchestrator import Flow, step
-from orchestrator.client import actions
+from orchestrator.client import actions, bulk_actions
 from orchestrator.errors import DuplicateRun, InvalidTransition, RunNotFound
 from orchestrator_stores.runs import checkpoints
 
@@ -173,9 +173,9 @@ def test_bulk_restarts_in_two_transactions_restart_a_run_once(flows, engine, sho
 
     def restart(_):
         with Session(engine) as session, session.begin():
-            targets = actions.select(flows.engine, "restart", {"status": "cancelled"}, session)
+            targets = bulk_actions.select(flows.engine, "restart", {"status": "cancelled"}, session)
             together.wait()
-            return len(actions.perform_many(flows.engine, actions.Restart(), targets, session=session).done)
+            return len(bulk_actions.perform_many(flows.engine, actions.Restart(), targets, session=session).done)
 
     with ThreadPoolExecutor(2) as pool:
         assert sorted(pool.map(restart, range(2))) == [0, 1]

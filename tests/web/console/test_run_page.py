@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from orchestrator import Flow, Orchestrator, Signal, step
-from orchestrator.client import starting
+from orchestrator.client import restarting, starting
 from orchestrator.testing import Harness
 from tests.web.console import shop
 from tests.web.console.reader import Reader, dialog, hidden, link, listed, section, steps, words
@@ -166,14 +166,14 @@ def test_a_restart_that_is_sent_twice_makes_one_run(console, flows, harness):
 
 
 def test_two_restarts_at_once_make_one_run(console, flows, harness, monkeypatch):
-    run, restart = rested(flows, harness, shop.Payout()), starting.restart
+    run, restart = rested(flows, harness, shop.Payout()), restarting.restart
 
     def overtaken(*arguments, **options):
-        monkeypatch.setattr(starting, "restart", restart)
+        monkeypatch.setattr(restarting, "restart", restart)
         flows.restart(run.id)
         return restart(*arguments, **options)
 
-    monkeypatch.setattr(starting, "restart", overtaken)
+    monkeypatch.setattr(restarting, "restart", overtaken)
     assert (act(console, run, "restart").status_code, len(flows.runs())) == (409, 2)
 
 

@@ -8,7 +8,7 @@ from django import forms
 from django.contrib import messages
 from django.http import HttpResponseRedirect
 
-from orchestrator.client import actions, browsing, reading, selection
+from orchestrator.client import actions, browsing, bulk_actions, reading, selection
 from orchestrator.client.targets import RunTarget
 from orchestrator.contrib.django.admin import acting, seen
 from orchestrator.contrib.django.admin.call import Call
@@ -73,7 +73,7 @@ def _targets(call: Call, name: str, rows: list[RunRow]) -> list[RunTarget]:
     if name == "erase":
         return [RunTarget(row.id) for row in rows if row.status.ended]
     if name == "wake":
-        return actions.select_among(call.engine, name, [row for row in rows if actions.can_wake(row, call.now)])
+        return bulk_actions.select_among(call.engine, name, [row for row in rows if actions.can_wake(row, call.now)])
     return [each.target for each in selection.among(call.engine, name, rows, list(Status), None)]
 
 
@@ -81,7 +81,7 @@ def _perform(call: Call, name: str, targets: list[RunTarget], reason: str | None
     if name == "erase":
         report = _erase(call, targets)
     else:
-        report = actions.perform_many(call.engine, actions.action_named(name, by=call.by, reason=reason), targets)
+        report = bulk_actions.perform_many(call.engine, actions.action_named(name, by=call.by, reason=reason), targets)
     summary = f"{_DONE[name].capitalize()} {counted(len(report.done), 'run')}."
     if not report.refused:
         return call.redirect(back, summary)
@@ -90,8 +90,8 @@ def _perform(call: Call, name: str, targets: list[RunTarget], reason: str | None
     return call.page("problem.html", f"Not every run was {_DONE[name]}", problem=problem, refused=refused, back=back)
 
 
-def _erase(call: Call, targets: list[RunTarget]) -> actions.BulkReport:
-    report = actions.BulkReport([target.run_id for target in targets])
+def _erase(call: Call, targets: list[RunTarget]) -> bulk_actions.BulkReport:
+    report = bulk_actions.BulkReport([target.run_id for target in targets])
     for run_id in report.matched:
         try:
             acting.erase(call, run_id)
