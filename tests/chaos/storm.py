@@ -67,9 +67,7 @@ class Storm(rig.Setup):
                 self.trouble.append(f"storm: it stopped early at {error!r}")
             finally:
                 self._over.set()
-        self._say(f"{self._progress()}  waiting for the runs to end")
-        with suppress(AssertionError):  # the audit names them
-            rig.eventually(lambda: self._count_live() == 0, patience, interval=0.5)
+        self._wait_for_endings(patience)
         self._note_exits(self.workers)
         self._say(f"{self._progress()}  auditing")
         with self.sql.connect() as connection:
@@ -90,6 +88,14 @@ class Storm(rig.Setup):
             )
             hand.remove(fault)
             self._inject(pool, number, fault, targets)
+
+    def _wait_for_endings(self, patience):
+        """The audit names the runs that are left."""
+        give_up = time.monotonic() + patience
+        while self._count_live() and time.monotonic() < give_up:
+            self._say(f"{self._progress()}  waiting for the runs to end")
+            with suppress(AssertionError):
+                rig.eventually(lambda: self._count_live() == 0, 10, interval=0.5)
 
     def _playable(self, hand):
         return next(((fault, targets) for fault in hand if (targets := self._free_targets(fault))), None)
