@@ -149,14 +149,23 @@ class BorrowedDatabase(Database):
 
 
 class HarnessDatabase(BorrowedDatabase):
-    """A test case never commits, so what would have been committed by now is dispatched at the next use."""
+    """A test case never commits, so what would have been committed is dispatched at the next use or `atomic()`."""
 
     schema_map: SchemaMap | None = None  # names the tables' schema, since a step may change the `search_path`
 
     def checkout(self) -> sa.Connection:
+        self._dispatch_ended()
+        return super().checkout().execution_options(schema_translate_map=self.schema_map)
+
+    def dispatch_before_block(self, execute: Callable[..., Any], sql: Any, *arguments: Any) -> Any:
+        """An execute wrapper. Without it, a block would take what earlier ones had started for its own."""
+        if str(sql).startswith("SAVEPOINT "):
+            self._dispatch_ended()
+        return execute(sql, *arguments)
+
+    def _dispatch_ended(self) -> None:
         wrapper = connections[self._alias]
         if not internals.in_own_atomic(wrapper):
             for callback in internals.commit_callbacks(wrapper):
                 if isinstance(callback, Dispatch):
                     callback()
-        return super().checkout().execution_options(schema_translate_map=self.schema_map)

@@ -58,13 +58,14 @@ class DjangoIntegration(Integration):
         database = databases.HarnessDatabase(self.alias, **options)
         if not databases.is_test_database(self.alias):
             raise ConfigurationError(
-                f"The harness would run the real flows in {database}. Use it in a django.test.TestCase, or with "
-                "pytest-django's `db` fixture."
+                f"The harness would run the real flows in {database}. Use it in a django.test.TestCase, or mark the "
+                "test with @pytest.mark.django_db."
             )
         database.check_schema()
         database.schema_map = schema_maps.for_library(database)
         try:
-            yield database
+            with internals.checking_statements(connections[self.alias], database.dispatch_before_block):
+                yield database
         finally:
             if not connections[self.alias].in_atomic_block:
                 database.empty()
@@ -144,8 +145,13 @@ class DjangoIntegration(Integration):
         if not isinstance(hero, models.Model):
             raise InvalidInput(f"hero must be a Django model instance or a (type, id) pair, not {type(hero).__name__}.")
         meta = hero._meta
-        if hero._state.adding or hero.pk is None:
+        if hero._state.adding:
             raise InvalidInput(f"This {meta.object_name} has no row. Save it before using it as a hero.")
+        if hero.pk is None:
+            raise InvalidInput(
+                f"This {meta.object_name} has no row, and lost its primary key when it was deleted. "
+                f"Use a pair instead: hero=({meta.object_name}, id)."
+            )
         alias = router.db_for_write(meta.model, instance=hero)
         if alias != self.alias:
             raise InvalidInput(

@@ -7,6 +7,7 @@ from store.flows import Checkout
 from store.models import Line, Order
 
 from orchestrator import Flow, on, step
+from orchestrator.errors import InvalidInput, RunNotFound
 
 
 @pytest.mark.parametrize("mode", ["transactional", "deployed"])
@@ -58,3 +59,43 @@ def test_an_atomic_handler_writes_once_and_an_async_one_uses_the_orm(h):
     flows.wake(run.id)
     assert flows.ask(run.id, "count") == 1
     assert Line.objects.get().text == "attempt 2"
+
+
+def test_a_deleted_hero_is_erased_by_a_pair(h):
+    order = Order.objects.create()
+    pair = (Order, order.pk)
+    flows.start(Checkout(), hero=order)
+    order.delete()
+    with pytest.raises(InvalidInput, match=r"was deleted. Use a pair instead: hero=\(Order, id\)"):
+        flows.erase(hero=order, force=True)
+    assert flows.erase(hero=pair, force=True) == 1
+
+
+@pytest.mark.parametrize("mode", ["plain", "transactional"])
+def test_a_block_asks_a_run_that_an_earlier_block_started(h):
+    @flows.register
+    class Till(Flow):
+        @step(wait_for="go")
+        def hold(self, ctx): ...
+
+        @on("total")
+        def total(self, ctx):
+            ctx.reply(7)
+
+    with transaction.atomic():
+        run = flows.start(Till())
+        with transaction.atomic(), pytest.raises(RunNotFound, match="until its start is committed"):
+            flows.ask(run.id, "total")
+    with transaction.atomic():
+        assert flows.ask(run.id, "total") == 7
+
+
+def test_a_block_that_rolls_back_leaves_an_earlier_blocks_signal_delivered(h, status):
+    run = flows.start(Checkout())
+    h.drain()
+    with transaction.atomic():
+        flows.signal(run.id, "paid")
+    with transaction.atomic():
+        assert flows.get(run.id).status == "ready"
+        transaction.set_rollback(True)
+    assert status(run) == "finished"
