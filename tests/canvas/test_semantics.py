@@ -9,6 +9,7 @@ from typing import Annotated
 import pytest
 from celery import Celery, Task, chain, chord, group
 from celery.exceptions import ChordError, Ignore, Reject, TaskRevokedError, TimeLimitExceeded
+from kombu.exceptions import EncodeError
 
 from orchestrator import Flow, InvalidInput, InvalidTransition, Redacted, step
 from orchestrator.canvas import state as canvas_state
@@ -560,6 +561,48 @@ def test_a_durable_signature_keeps_its_arguments_and_is_no_part_of_a_plain_chain
     assert run(durable).result == "c(a(x))"
     with pytest.raises(TypeError, match="whole canvas"):
         say.s("d") | durable
+
+
+@pytest.mark.parametrize("serializer", ["json", "pickle"])
+@pytest.mark.parametrize(
+    "send",
+    [
+        lambda s, durable: s("a").apply_async(link=durable),
+        lambda s, durable: s("a").on_error(durable).clone().delay(),
+        lambda s, durable: (s("a") | s("c")).apply_async(link=durable),
+        lambda s, durable: (s("a") | s("c") | durable).delay(),
+        lambda s, durable: chord([s("a"), s("c")], durable).delay(),
+        lambda s, durable: (s("a") | group(s("c"), s("d")) | durable).delay(),
+        lambda s, durable: (s("a") | group(s("c"), durable)).delay(),
+        lambda s, durable: s(durable).delay(),
+    ],
+)
+def test_a_plain_message_that_holds_a_durable_canvas_is_refused(app, flows, say, send, serializer):
+    queue = app.conf.task_default_queue = str(uuid.uuid4())
+    say.serializer = serializer
+    x, y = say.s("x"), say.s("y")
+    for canvas in (x, x | y, group(x, y), chord([x, y], say.s("z"))):
+        with pytest.raises(EncodeError, match="Make the whole canvas durable"):
+            send(say.s, flows.durable(canvas))
+    with app.connection() as connection, connection.SimpleQueue(queue) as messages:
+        assert messages.qsize() == 0
+        x.delay()  # what was wrapped is still plain
+        assert messages.qsize() == 1
+
+
+def test_apply_runs_a_durable_canvas_in_this_process(flows, h, say, rows):
+    x, y = say.s("x"), say.s("y")
+    canvases = (x, x | y, group(x, y), chord([x, y], say.s("z")))
+    results = [flows.durable(canvas).clone(("in",)).apply().get() for canvas in canvases]
+    assert results == ["x(in)", "y(x(in))", ["x(in)", "y(in)"], "z(['x(in)', 'y(in)'])"]
+    assert rows("runs") == 0
+
+
+def test_a_durable_canvas_may_hold_durable_ones(flows, h, say, calls):
+    body, link = flows.durable(say.s("c") | say.s("d")), flows.durable(say.s("e"))
+    flows.durable(chord([say.s("a")], body)).apply_async(link=link)
+    h.drain()
+    assert calls == ["a", "c", "d", "e"]
 
 
 @pytest.mark.parametrize("persistent", [False, True])

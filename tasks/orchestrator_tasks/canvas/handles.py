@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from celery import Celery
 from celery.canvas import Signature
@@ -18,6 +18,27 @@ from orchestrator_tasks.canvas.nodes import Chain, Node
 
 Start = Callable[[Callable[[], Chain]], Any]  # starts what the function reads, and gives its result
 
+_ONLY_AS_A_WHOLE = (
+    "A durable canvas cannot be a link, an errback, a chord's body, a later part of a chain or an argument of a plain "
+    "task: it would run as plain Celery. Make the whole canvas durable, or call its delay() from a task."
+)
+
+
+class _DurableCanvasInPlainMessage:
+    """An option that no serializer can encode, so that Celery refuses a message that holds a durable canvas.
+
+    A method of `Durable` could not do that, since Celery copies and encodes signatures as plain dicts.
+    """
+
+    def __json__(self) -> NoReturn:
+        raise TypeError(_ONLY_AS_A_WHOLE)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(_ONLY_AS_A_WHOLE)
+
+    def __deepcopy__(self, memo: Any) -> _DurableCanvasInPlainMessage:
+        return self
+
 
 class Durable(Signature):  # type: ignore[misc]
     """A canvas that is sent as a run."""
@@ -28,7 +49,7 @@ class Durable(Signature):  # type: ignore[misc]
         # From `clone`. Celery's own chains and groups would lose them.
         self.given_args: tuple[Any, ...] = ()
         self.given_kwargs: dict[str, Any] = {}
-        self["options"] = dict(canvas.options)
+        self["options"] = {**canvas.options, reading.DURABLE: _DurableCanvasInPlainMessage()}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.subtask_type == "chord" and len(args) == 1 and self.kwargs.get("body") is None:
@@ -49,6 +70,12 @@ class Durable(Signature):  # type: ignore[misc]
         if options.get("add_to_parent", True) and (sender := self.app.current_worker_task):
             sender.add_trail(result)
         return result
+
+    def apply(self, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Any:
+        """Run the canvas in this process, as Celery does. No run is made."""
+        return self._plain().apply(
+            (*(args or ()), *self.given_args), {**self.given_kwargs, **(kwargs or {})}, **options
+        )
 
     def clone(self, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Any:
         copy = self._like(self._plain().clone(**options))

@@ -18,6 +18,7 @@ from orchestrator_tasks.canvas.nodes import Chain, Node
 from orchestrator_tasks.serializing import encode_arguments
 
 MOST_MEMBERS = 100_000
+DURABLE = "orchestrator_durable"  # the option that marks a durable signature
 _LONGEST_NAME = 230  # a step's name holds it, and its rate
 _DELAYS = ("countdown", "eta")
 _KEPT = frozenset(
@@ -26,7 +27,7 @@ _KEPT = frozenset(
 # These say where a signature stands in its canvas, which its place among the nodes says too.
 _STRUCTURAL = frozenset(
     ("task_id", "link", "link_error", "chord", "group_id", "group_index", "root_id", "parent_id", "reply_to")
-) | {"replaced_task_nesting", "immutable", "use_link"}
+) | {"replaced_task_nesting", "immutable", "use_link", DURABLE}
 # These are about a task's own message, and it has none.
 _OF_THE_MESSAGE = frozenset(
     ("producer", "publisher", "connection", "retry", "retry_policy", "timeout", "confirm_timeout", "compression")
