@@ -76,9 +76,13 @@ class Rejected(OrchestratorError):
 
 
 class _AboutRun(OrchestratorError):
+    run: Run
+
     def __init__(self, message: str, run: Run | None = None) -> None:
+        """`run` is optional for pickle and Celery's result backends, which rebuild an error from its message."""
         super().__init__(message)
-        self.run = run
+        if run is not None:
+            self.run = run
 
 
 class DuplicateRun(_AboutRun):

@@ -28,7 +28,7 @@ def ask(
     sent = _send(engine, run_id, name, payload, dedupe, by)
     answer = waiting.until(engine, sent.run_id, partial(_if_settled, engine, sent), patience, drives=True)
     if answer is None:
-        raise _timed_out(engine, sent)
+        raise _timed_out(engine, sent, dedupe)
     return _reply_in(answer)
 
 
@@ -39,7 +39,7 @@ async def aask(
     sent = await engine.integration.call_async(lambda _: _send(engine, run_id, name, payload, dedupe, by), None)
     answer = await waiting.auntil(engine, sent.run_id, partial(_if_settled, engine, sent), patience, drives=True)
     if answer is None:
-        raise await waiting.aread(engine, partial(_timed_out, engine, sent))
+        raise await waiting.aread(engine, partial(_timed_out, engine, sent, dedupe))
     return _reply_in(answer)
 
 
@@ -67,9 +67,11 @@ def _if_settled(engine: Engine, sent: Sent) -> inbox.Answer | None:
     return answer if answer.state in _SETTLED else None
 
 
-def _timed_out(engine: Engine, sent: Sent) -> TimeoutError:
-    where = reading.timed_out(engine, sent.run_id)
-    return TimeoutError(f"No reply yet. The signal is kept, and the same dedupe would wait for it again. {where}")
+def _timed_out(engine: Engine, sent: Sent, dedupe: Any) -> TimeoutError:
+    again = "the same dedupe would wait for it again"
+    if dedupe is None:
+        again = "it has no dedupe, so asking again would send a second"
+    return TimeoutError(f"No reply yet. The signal is kept, and {again}. {reading.timed_out(engine, sent.run_id)}")
 
 
 def _reply_in(answer: inbox.Answer) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, assert_type
 from pydantic import BaseModel, Field
 
 from orchestrator import Event, Flow, Limit, Orchestrator, Run, Signal, StepContext, StepResult, on, step
+from orchestrator.errors import DuplicateRun, RunCancelled, RunFailed, RunPaused
 from orchestrator.testing import Harness
 
 flows = Orchestrator()
@@ -113,6 +114,10 @@ flows.signal(run, CARD, Receipt(cents=1))  # wrong
 flows.ask(run, CARD, "t")  # wrong
 flows.publish(PAID, Card(token="t"), key=1)  # wrong
 flows.publish(CARD, Card(token="t"))  # wrong: Signal
+
+
+def run_of(error: DuplicateRun | RunFailed | RunCancelled | RunPaused) -> None:
+    assert_type(error.run, Run[Any])
 
 
 async def twins() -> None:

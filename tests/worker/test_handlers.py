@@ -443,6 +443,13 @@ def test_misuse_in_a_handler_pauses_the_run(h, flows, sleeper):
         flows.ask(run.id, "do", ["stay"])
 
 
+@pytest.mark.parametrize(("dedupe", "advice"), [(None, "would send a second"), ("a", "would wait for it again")])
+def test_an_ask_that_times_out_says_whether_it_can_be_repeated(h, flows, sleeper, dedupe, advice):
+    run = flows.pause(flows.start(sleeper()))
+    with pytest.raises(TimeoutError, match=advice):
+        flows.ask(run, "do", ["stay"], dedupe=dedupe)
+
+
 def test_register_refuses_a_name_that_is_both_handled_and_waited_for(flows):
     class Both(Hearing):
         @step(wait_for="do")

@@ -1,6 +1,7 @@
 """What each result of a step does."""
 
 import asyncio
+import pickle
 from datetime import timedelta
 from decimal import Decimal
 
@@ -60,6 +61,7 @@ def test_stopping_keeps_the_state_and_the_reason(flows, h, calls, kind, error):
     with pytest.raises(error, match="out of stock") as raised:
         flows.result(run.id)
     assert (raised.value.run.step, raised.value.run.state) == ("one", {"n": 1})
+    assert pickle.loads(pickle.dumps(raised.value)).run == raised.value.run
 
 
 def test_resuming_a_pause_runs_the_step_again_with_the_same_key(flows, h, calls):
