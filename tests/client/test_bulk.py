@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator import Flow, Retry, step
-from orchestrator.client import actions
+from orchestrator.client import bulk_actions
 from orchestrator.errors import InvalidInput
 
 
@@ -157,7 +157,7 @@ def test_more_runs_than_a_page_are_all_matched(flows, h, shop):
 def test_the_rate_spaces_runs_evenly_and_a_stall_is_not_made_up_for(flows, h, shop, monkeypatch):
     shop.start(h, *["net"] * 5)
     clock, times = [0.0], []
-    monkeypatch.setattr(actions, "time", SimpleNamespace(monotonic=lambda: sum(clock), sleep=clock.append))
+    monkeypatch.setattr(bulk_actions, "time", SimpleNamespace(monotonic=lambda: sum(clock), sleep=clock.append))
 
     def note(done, total):
         times.append(sum(clock))

@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from orchestrator import Flow, Orchestrator, Signal, step
-from orchestrator.client import restarting, starting
+from orchestrator.client import restarting
 from orchestrator.testing import Harness
 from tests.web.console import shop
 from tests.web.console.reader import Reader, dialog, hidden, link, listed, section, steps, words
