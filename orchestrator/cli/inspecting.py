@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from orchestrator.authoring.definition import Definition
+from orchestrator.authoring.definition import CANVAS, Definition
 from orchestrator.cli import views
 from orchestrator.cli.application import pass_flows
 from orchestrator.cli.failures import Failure
@@ -104,7 +104,10 @@ def show(flows: Orchestrator, run_id: str, as_json: bool) -> None:
         cut = f" (the last {_LATEST} of {len(entries):,}; `history` has them all)" if len(entries) > _LATEST else ""
         print_section(f"History{cut}")
         views.print_history(entries[-_LATEST:])
-    if run.error_type:
+    failure = run.masked().state.get("failure") if run.flow.startswith(CANVAS) else None
+    if failure and failure.get("traceback"):  # the failed task may be a member, whose error this history lacks
+        print_section("Error", failure["traceback"])
+    elif run.error_type:
         _print_tracebacks([entry for entry in entries if entry.error_type == run.error_type][-1:])
 
 

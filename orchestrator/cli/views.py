@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 
 from orchestrator.cli.failures import Exit, Failure
-from orchestrator.cli.output import cell, print_fields, print_json, print_section, print_table, status, to_json
+from orchestrator.cli.output import cell, print_fields, print_json, print_section, print_table, remark, status, to_json
 from orchestrator.display.narration import place_of
 from orchestrator.display.text import ago
 from orchestrator.errors import RunCancelled, RunFailed, RunPaused
@@ -26,10 +26,14 @@ _ENDINGS = {
 
 def print_runs(runs: Iterable[Run], now: datetime) -> None:
     rows = (
-        (run.id, run.flow, status(run.status), run.step, ago(run.updated_at, now), run.reason or _due(run, now))
+        (run.id, _title(run), status(run.status), run.step, ago(run.updated_at, now), run.reason or _due(run, now))
         for run in map(Run.masked, runs)
     )
     print_table(("ID", "FLOW", "STATUS", "STEP", "CHANGED", "REASON"), rows)
+
+
+def _title(run: Run) -> str:
+    return f"{run.flow} (child)" if run.parent_id else run.flow
 
 
 def _due(run: Run, now: datetime) -> str | None:
@@ -105,7 +109,12 @@ def print_history(entries: Sequence[HistoryEntry]) -> None:
 def wait_for_result(flows: Orchestrator, run_id: str, timeout: timedelta | None) -> None:
     with contextlib.suppress(RunFailed, RunCancelled, RunPaused, TimeoutError):
         flows.result(run_id, timeout)
-    print_result(flows.get(run_id))
+    run = flows.get(run_id)
+    if run.status in (Status.FAILED, Status.CANCELLED):
+        for entry in flows.history(run.id):
+            if entry.outcome == Outcome.RESTARTED:
+                remark(f"It has been restarted as run {entry.detail}.")
+    print_result(run)
 
 
 def print_result(run: Run) -> None:

@@ -1,9 +1,11 @@
 import getpass
 import time
 
+import celery
 import pytest
 
 from orchestrator.cli import operating
+from orchestrator.cli.failures import Exit
 from orchestrator.client.targets import RunTarget
 from orchestrator_stores.errors import DatabaseUnavailable
 from tests.cli.shop import Order
@@ -169,3 +171,18 @@ def test_an_unclear_order_touches_nothing(cli, start, statuses, arguments, said)
     ids = start(1)
     assert said in cli(*arguments, code=2).stderr
     assert statuses(ids) == ["waiting"]
+
+
+def test_a_failed_canvas_shows_its_members_error_and_says_where_a_restart_leads(flows, harness, cli):
+    @flows.app.task(name="divide", shared=False)
+    def divide(number):
+        return 1 / number
+
+    root = flows.start(celery.chord([divide.s(0), divide.s(1)], divide.si(2)))
+    harness.drain()
+    (member,) = flows.runs(parent=root.id, status="failed")
+    assert "return 1 / number" in cli("show", root.id).stdout.rpartition("History")[2]
+    assert cli("list").stdout.count("(child)") == 2
+    assert f"Its root is {root.id}" in cli("restart", member.id).stderr
+    new = flows.restart(root.id)
+    assert f"restarted as run {new.id}" in cli("result", root.id, code=Exit.RUN_FAILED).stderr

@@ -59,7 +59,7 @@ def test_an_older_schema_is_named_in_one_line(postgres_url):
     database.migrate()
     with database.connect() as connection:
         connection.exec_driver_sql(f"UPDATE {migrate.VERSION_TABLE} SET version_num = '0000'")
-    with pytest.raises(SchemaError, match=r"^[^\n]*has schema 0000.*orchestrator migrate`\.$"):
+    with pytest.raises(SchemaError, match=r"^[^\n]*has schema 0000.*orchestrator migrate`.*\.$"):
         Database(postgres_url).check_schema()
 
 

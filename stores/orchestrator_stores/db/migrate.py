@@ -22,14 +22,17 @@ _MYSQL_LOCK = "SHA2(CONCAT(DATABASE(), '.orchestrator'), 224)"
 _alembic_is_global = threading.Lock()
 
 
+_REMEDY = "Run `orchestrator migrate`, with -A and your application, or under Django `manage.py migrate`."
+
+
 def problem(connection: sa.Connection) -> str | None:
     """Why this code cannot use the database, if it cannot. A newer schema is fine: deploys migrate first."""
     found = None
     if sa.inspect(connection).has_table(VERSION_TABLE):
         found = connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
     if found is None:
-        return "has no orchestrator tables. Run `orchestrator migrate`."
-    return f"has schema {found}, and this version needs {HEAD}. Run `orchestrator migrate`." if found < HEAD else None
+        return f"has no orchestrator tables. {_REMEDY}"
+    return f"has schema {found}, and this version needs {HEAD}. {_REMEDY}" if found < HEAD else None
 
 
 def upgrade(connection: sa.Connection) -> None:
