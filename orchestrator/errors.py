@@ -53,7 +53,7 @@ class UnknownFlow(OrchestratorError, LookupError):
 
 
 class UnknownSignal(InvalidInput):
-    """The flow never waits for a signal of this name."""
+    """The flow neither waits for nor handles a signal of this name."""
 
 
 class RunNotFound(OrchestratorError, LookupError):

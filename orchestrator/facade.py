@@ -23,7 +23,18 @@ from orchestrator.authoring.flow import Flow, Result
 from orchestrator.authoring.options import Event, Payload, Signal
 from orchestrator.authoring.timetables import Schedule, timetable
 from orchestrator.canvas.interpreter import Interpreter
-from orchestrator.client import actions, admin, asking, bulk_actions, erasing, reading, signalling, starting, streams
+from orchestrator.client import (
+    actions,
+    admin,
+    asking,
+    broadcasting,
+    bulk_actions,
+    erasing,
+    reading,
+    signalling,
+    starting,
+    streams,
+)
 from orchestrator.client.debouncing import Debouncing
 from orchestrator.client.reading import Filters, run_id_of
 from orchestrator.client.targets import RunTarget
@@ -297,7 +308,7 @@ class Orchestrator(AsyncCalls):
 
         >>> flows.publish("payment.settled", body, key=body["charge_id"], dedupe=body["event_id"])
         """
-        return signalling.publish(self.engine, name, payload, key, dedupe, session)
+        return broadcasting.publish(self.engine, name, payload, key, dedupe, session)
 
     # Reading.
 

@@ -150,7 +150,7 @@ class Undoing:
     step: str
     completed: bool
     idempotency_key: str
-    visit: int | None = None
+    visit: int = 0
 
 
 @dataclass(frozen=True, slots=True)

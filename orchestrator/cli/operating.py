@@ -126,7 +126,8 @@ def _command(action: str, summary: str, usual: str, *own: Callable[[Any], Any]) 
             print_json({**outcome, "runs": [run.masked() for run in runs]} if ids else outcome)
         else:
             _report(flows, action, report, runs, filters, dry_run)
-            for old in map(flows.get, report.restarted_as if ids else ()):
+            for run_id in report.restarted_as if ids else ():
+                old = flows.get(run_id)
                 if old.parent_id:
                     remark(f"Run {old.id} is a child, and its parent does not hear of this. Its root is {old.root_id}.")
         if report.refused:

@@ -80,7 +80,7 @@ def start(
     try:
         run = _start(flows, name, Values(values), options)
     except DuplicateRun as error:
-        rival = f": {error.run.id}" if error.run else ""
+        rival = f": {error.run.id}"
         remedy = "Add --on-duplicate ignore, replace or allow if that is expected."
         raise Failure(f"{name} already has a live run for this hero or key{rival}. {remedy}", Exit.REFUSED) from None
     if wait:

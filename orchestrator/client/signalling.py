@@ -1,11 +1,8 @@
-"""Sends signals to one run and events to many."""
+"""Sends a signal to one run."""
 
 from __future__ import annotations
 
-import functools
-import json
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 from orchestrator import validation
@@ -18,12 +15,12 @@ from orchestrator.errors import InvalidInput, StaleSignal, UnknownSignal, neares
 from orchestrator.machine import position
 from orchestrator.runtime import delivery
 from orchestrator.runtime.current import step_of
-from orchestrator.runtime.engine import Engine, log
-from orchestrator.runtime.transactions import UnitOfWork, schema_map_of, writing, writing_apart
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.transactions import writing, writing_apart
 from orchestrator.validation import whole
 from orchestrator_stores.columns import digest
 from orchestrator_stores.enums import InboxKind
-from orchestrator_stores.messages import events, inbox
+from orchestrator_stores.messages import inbox
 from orchestrator_stores.records import NO_VISIT, InboxMessage, RunRow
 from orchestrator_stores.runs import checkpoints
 
@@ -132,7 +129,7 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
         message = InboxMessage(
             run_id, InboxKind.SIGNAL, name, text, _visit_for(engine, run, awaited, visit), token, sending.sender
         )
-        message.payload_info = _payload_info(engine, sending.payload, text)
+        message.payload_info = payload_info(engine, sending.payload, text)
         message.asked = sending.asked or None
         message_id = inbox.post_once(unit.connection, message, now)
         if message_id is None:
@@ -152,7 +149,7 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
     return message_id
 
 
-def _payload_info(engine: Engine, payload: Any, text: str) -> str | None:
+def payload_info(engine: Engine, payload: Any, text: str) -> str | None:
     step = step_of(engine)
     return payloads.info(payload, text, step.secrets if step else None)
 
@@ -173,9 +170,9 @@ def _awaited(engine: Engine, run: RunRow, name: str) -> Signal:
         hint = (
             " That is an Event: use publish."
             if is_event
-            else nearest(name, definition.signals) or f" It waits for {known}."
+            else nearest(name, definition.signals) or f" It takes {known}."
         )
-        raise UnknownSignal(f"{run.flow} never waits for a signal {name!r}.{hint}")
+        raise UnknownSignal(f"{run.flow} neither waits for nor handles a signal {name!r}.{hint}")
     return definition.signals[name]
 
 
@@ -202,58 +199,3 @@ def _check_taken(engine: Engine, run: RunRow, name: str, asked: int | None, boun
     awaited = name in (run.wait.awaits) or (spec is not None and name in (spec.awaits))
     if not position.takes(run, name, bound) or (bound not in (None, NO_VISIT) and not awaited):
         raise StaleSignal(f"Run {run.id} has stopped waiting for {name!r}, and {run.step} is not waiting for it now.")
-
-
-def publish(engine: Engine, source: str | Event, payload: Any, key: Any, dedupe: Any, session: Any) -> bool:
-    name = name_of(source, Event)
-    key = None if key is None else validation.key(key, "An event's key")
-    dedupe = None if dedupe is None else validation.key(dedupe, "dedupe")
-    what = f"The payload of event {name!r}"
-    definitions = list(engine.registry.flows.values())
-    if not any(event.name == name for definition in definitions for event in definition.events):
-        definitions = engine.registry.known()  # only then, since this may read what the workers have stored
-    awaited = [event for definition in definitions for event in definition.events if event.name == name]
-    if isinstance(source, Event) and source not in awaited:
-        awaited.append(source)
-    if key is None and awaited and all(wait.key for wait in awaited):
-        raise InvalidInput(f"Every step that waits for {name!r} has a key, so without key= it would reach nobody.")
-    unawaited = bool(definitions) and not any(bool(event.key) == (key is not None) for event in awaited)
-    # Flows may read one event through different models, so each checks it and the payload is stored as given.
-    text = engine.bounds.encode(payload, what)
-    for wait in awaited:
-        encode_payload(wait.adapter, json.loads(text), engine.bounds, what)
-    schema_map = schema_map_of(engine, session)
-    with writing(engine, session, one_statement=True) as unit:
-        if unawaited and not events.has_subscribers(unit.connection, name, key):  # such as a pipeline's job
-            _warn_of_unawaited(engine, name)
-        info = _payload_info(engine, payload, text)
-        event_id = events.add(unit.connection, name, key, text, dedupe, engine.database.now(), info, schema_map)
-        if event_id is None and key is not None and dedupe is not None:
-            event_id = _renew(engine, unit, events.token(name, key, dedupe, schema_map))
-        if event_id is not None:
-            unit.after_commit(lambda: delivery.broadcast(engine, event_id))
-    return event_id is not None
-
-
-def _renew(engine: Engine, unit: UnitOfWork, token: str) -> int | None:
-    """A repeat counts if the first event expired without reaching a run. Returns its id in that case."""
-    now = engine.database.now()
-    before = now - timedelta(seconds=engine.settings.keep_events)
-    event_id = unit.committed(lambda connection: events.expired(connection, token, before))
-    if event_id is not None and events.renew(unit.connection, event_id, before, now):
-        return event_id
-    return None
-
-
-@functools.lru_cache(maxsize=256)
-def _warn_of_unawaited(engine: Engine, name: str) -> None:
-    """Once for each name. It is no error: a flow that this process has not imported may wait for the event."""
-    definitions = engine.registry.known()
-    known = {event.name for definition in definitions for event in definition.events}
-    if name in known:
-        hint = " Its steps wait for it without a key, so publish it without one."
-    elif any(name in definition.signals for definition in definitions):
-        hint = " That is a signal: send it with flows.signal."
-    else:
-        hint = nearest(name, known)
-    log.warning("No flow in this process waits for the event %r as it was published.%s", name, hint)

@@ -62,7 +62,7 @@ def _from_the_engine(request: Request, error: Exception) -> Response:
     more: dict[str, Any] = {}
     if isinstance(error, InvalidPipeline):
         more["faults"] = [fault._asdict() for fault in error.faults]
-    elif isinstance(error, errors.DuplicateRun) and error.run:
+    elif isinstance(error, errors.DuplicateRun):
         more["run_id"] = error.run.id
     elif status == 503:
         log.warning("%s", error)

@@ -128,7 +128,7 @@ class StepContext(Generic[Result]):
         if self._active.hook != HookName.COMPENSATE or not self._run.cleanup.compensations:
             raise StepMisuse(f"{self._where} reads ctx.undoing, which only a compensate hook has.")
         undo = self._run.cleanup.compensations[0]
-        return Undoing(undo.step, undo.completed, undo.key, undo.visit)
+        return Undoing(undo.step, undo.completed, undo.key, undo.visit or 0)
 
     @property
     def ending(self) -> Ending | None:
