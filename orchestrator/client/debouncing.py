@@ -15,6 +15,7 @@ from orchestrator.machine.inbox import cancels
 from orchestrator.runtime import delivery
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.transactions import UnitOfWork
+from orchestrator_stores.columns import MYSQL
 from orchestrator_stores.engine_state import End
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages import inbox
@@ -56,6 +57,8 @@ class Debouncing:
         mine = debounces.LatestStart(
             identity, run.id, run.version, run.step, run.state, run.context, run.hidden, run.due_at, latest_at
         )
+        if unit.joined and unit.connection.dialect.name in MYSQL:
+            unit.committed(lambda connection: debounces.provide(connection, identity, run.created_at))
         stored = debounces.lock(unit.connection, mine)
         if stored.run_id == run.id:
             return None

@@ -7,7 +7,7 @@ from datetime import timedelta
 from orchestrator.runtime.engine import Engine
 from orchestrator_stores import limits, workers
 from orchestrator_stores.messages import events
-from orchestrator_stores.runs import pruning
+from orchestrator_stores.runs import debounces, pruning
 
 
 def delete_expired(engine: Engine) -> bool:
@@ -16,6 +16,7 @@ def delete_expired(engine: Engine) -> bool:
     now, keep_events = database.now(), timedelta(seconds=settings.keep_events)
     with database.connect() as connection:
         workers.forget(connection, now - timedelta(hours=1))
+        debounces.forget_empty(connection, now - timedelta(hours=1))
         events.forget(connection, events.needed_since(connection, now, keep_events))
     limits.forget_idle(database, now - timedelta(hours=1))
     if settings.retention is None:

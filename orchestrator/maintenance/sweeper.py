@@ -71,7 +71,7 @@ class Sweeper:
             if self._every("describe", RENEW_EVERY.total_seconds()):
                 self.describer.store()
         with self._stage("complete erasures"):
-            if self._every("erase", _ERASE_EVERY) and erasure.complete_abandoned(engine):
+            if found.erasures and self._every("erase", _ERASE_EVERY) and erasure.complete_abandoned(engine):
                 more = True
                 del self._last["erase"]
         with self._stage("delete what has expired"):

@@ -37,7 +37,7 @@ from orchestrator_stores.columns import digest
 from orchestrator_stores.db.outages import is_outage
 from orchestrator_stores.enums import HookName, Phase
 from orchestrator_stores.messages import events, inbox
-from orchestrator_stores.records import InboxMessage, RunRow
+from orchestrator_stores.records import RunRow
 from orchestrator_tasks.step_task import SoftTimeLimitExceeded, ends_task
 
 _DECIDING = ("done", "goto", "skip", "pause", "finish", "fail", "cancel", "reattempt")
@@ -218,12 +218,9 @@ class Attempt:
         interrupted = self.run.control.interrupted
         names = [interrupted.name or ""] if interrupted else list(self.run.wait.awaits)
 
-        def read() -> InboxMessage | None:
-            with self.engine.database.connect() as connection:
-                return inbox.next_held(connection, self.run.id, names)
-
         self.active.hook = HookName.SIGNAL
-        message = self.active.message = retry_during_outage(read)
+        message = retry_during_outage(lambda: inbox.next_held(self.engine.database, self.run.id, names))
+        self.active.message = message
         if message is None:
             raise StateError(MISSING_MESSAGE)
         if message.name in self.secrets.names:

@@ -87,8 +87,7 @@ def _end_debounce(database: Database, run: RunRow) -> inputs.AttemptReport:
 
 
 def _find_message(database: Database, run: RunRow) -> inputs.AttemptReport:
-    with database.connect() as connection:
-        message = inbox.next_held(connection, run.id, position.for_handlers(run))
+    message = inbox.next_held(database, run.id, position.for_handlers(run))
     if message is None:
         error = inputs.ErrorInfo("StateError", MISSING_MESSAGE)
         return inputs.NeedsOperator(f"{MISSING_MESSAGE} Cancel the run.", error, HookName.SIGNAL)

@@ -11,6 +11,8 @@ import sqlalchemy as sa
 from orchestrator_stores.db.database import insert_unless_duplicate
 from orchestrator_stores.db.schema import flows
 
+_AT_ONCE = 200
+
 
 class FlowRow(NamedTuple):
     name: str
@@ -32,10 +34,16 @@ def latest_time(connection: sa.Connection) -> datetime | None:
 def store(connection: sa.Connection, rows: Sequence[FlowRow], stale_before: datetime) -> None:
     """Write those that are new, changed or stale, so that many workers write no more than one does."""
     stored = {(row.name, row.version): row for row in read_all(connection)}
+    stale = []
     for row in rows:
         old = stored.get((row.name, row.version))
+        this = sa.and_(flows.c.name == row.name, flows.c.version == row.version)
         if old is None:
             insert_unless_duplicate(connection, flows, row._asdict())
-        elif old.description != row.description or old.stored_at < stale_before:
-            this = flows.update().where(flows.c.name == row.name, flows.c.version == row.version)
-            connection.execute(this.values(description=row.description, stored_at=row.stored_at))
+        elif old.description != row.description:
+            connection.execute(flows.update().where(this).values(description=row.description, stored_at=row.stored_at))
+        elif old.stored_at < stale_before:
+            stale.append(this)
+    for start in range(0, len(stale), _AT_ONCE):
+        chosen = sa.or_(*stale[start : start + _AT_ONCE])
+        connection.execute(flows.update().where(chosen).values(stored_at=rows[0].stored_at))

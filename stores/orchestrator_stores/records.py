@@ -188,7 +188,7 @@ class Transition:
 
     @property
     def only_moves_and_posts(self) -> bool:
-        """True if all that it writes is the run's row, history and new inbox messages."""
+        """True if all that it writes is the run's row, history, new inbox messages and the one that it used."""
         return not (
             self.children
             or self.release
@@ -197,6 +197,5 @@ class Transition:
             or self.unsubscribe
             or self.unsubscribe_handlers
             or self.received
-            or self.used
             or self.discard
         )

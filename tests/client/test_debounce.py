@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from orchestrator import Flow, step
 from orchestrator.errors import DuplicateRun, InvalidInput
+from orchestrator.maintenance.retention import delete_expired
 from orchestrator.runtime import delivery
 from orchestrator.worker import bookkeeping
 
@@ -43,7 +44,10 @@ def test_the_run_begins_with_the_latest_start_once_they_stop(each, flows, index,
         each.advance(9)
     assert (len(ids), calls) == (1, [])
     each.advance(1)
-    assert calls == [(4, {"by": 4})] and rows("debounces") == 0
+    assert calls == [(4, {"by": 4})]
+    each.advance(4000)
+    delete_expired(flows.engine)
+    assert rows("debounces") == 0
 
 
 def test_max_wait_counts_from_the_first_start(h, flows, index, calls):

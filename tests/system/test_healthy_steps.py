@@ -115,6 +115,7 @@ def test_a_backlog_that_is_lost_gets_one_extra_message_for_each_run(manual):
 def test_an_idle_worker_makes_at_most_two_queries_a_second(manual):
     manual.flows.start_many([Job()] * 20, delay=3600)
     manual.start_worker()
+    manual.run_for(1)  # it stores its flows' descriptions
     queries = []
     sa.event.listen(manual.engine.database.engine, "before_cursor_execute", lambda *call: queries.append(call[2]))
 

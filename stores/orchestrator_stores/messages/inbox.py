@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from orchestrator_stores.db.database import insert_unless_duplicate
+from orchestrator_stores.db.database import Database, insert_unless_duplicate
 from orchestrator_stores.db.schema import inbox
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.records import InboxMessage, Transition
@@ -35,7 +36,6 @@ _UNDELIVERED = (
     .order_by(*_IN_ORDER)
     .limit(BATCH)
 )
-_NEXT_HELD = sa.select(*(inbox.c[name] for name in _FIELDS)).where(_HELD).order_by(*_IN_ORDER).limit(1)
 _REMOVE = inbox.delete().where(_AMONG)
 _REMOVE_KIND = inbox.delete().where(_OF_RUN, inbox.c.kind == sa.bindparam("of_kind"))
 _MARK = inbox.update().where(_AMONG).values(pending_since=sa.null())
@@ -50,6 +50,10 @@ def values_of(message: InboxMessage, now: datetime) -> dict[str, Any]:
     values = {name: getattr(message, name) for name in _FIELDS if name != "id"}
     state = NEW_STATES.get(message.kind, "new")
     return {**values, "kind": message.kind.value, "state": state, "created_at": now, "pending_since": now}
+
+
+def values_of_used(transition: Transition) -> dict[str, Any]:
+    return {"state": "rejected" if transition.rejected else "used", "reply": transition.reply}
 
 
 def _read(rows: Iterable[Any]) -> list[InboxMessage]:
@@ -104,9 +108,20 @@ def undelivered(connection: sa.Connection, run_id: str) -> list[InboxMessage]:
     return _read(connection.execute(_UNDELIVERED, {"run": run_id}))
 
 
-def next_held(connection: sa.Connection, run_id: str, names: Collection[str]) -> InboxMessage | None:
-    """The message for the step's next tick: the first delivered, so that a retry sees the same one."""
-    return next(iter(_read(connection.execute(_NEXT_HELD, {"run": run_id, "names": list(names)}))), None)
+def next_held(database: Database, run_id: str, names: Collection[str]) -> InboxMessage | None:
+    """The message for the next tick or handler: the first delivered, so that a retry sees the same one."""
+    values = {"run": run_id} | {f"name{number}": name for number, name in enumerate(names)}
+    row = database.first_row(_first_held(len(names)), values)
+    return _read([row])[0] if row else None
+
+
+@functools.lru_cache(maxsize=32)
+def _first_held(names: int) -> sa.Executable:
+    named = inbox.c.name.in_([sa.bindparam(f"name{number}") for number in range(names)])
+    query = sa.select(*(inbox.c[name] for name in _FIELDS)).where(
+        _OF_RUN, inbox.c.state == sa.literal_column("'held'"), named
+    )
+    return query.order_by(*_IN_ORDER).limit(sa.literal_column("1"))
 
 
 def remove(connection: sa.Connection, ids: Collection[int | None]) -> None:
@@ -128,8 +143,7 @@ def settle(connection: sa.Connection, transition: Transition) -> None:
     if refused := for_steps.difference(transition.kept):
         connection.execute(_MARK, {"ids": list(refused), "state": "unused"})
     if transition.used:
-        state = "rejected" if transition.rejected else "used"
-        connection.execute(_MARK, {"ids": [transition.used], "state": state, "reply": transition.reply})
+        connection.execute(_MARK, {"ids": [transition.used], **values_of_used(transition)})
     if transition.discard:
         connection.execute(_DISCARD, {"run": run.id, "names": transition.discard})
 

@@ -15,7 +15,7 @@ from orchestrator_stores.db.direct import first_row
 from orchestrator_stores.db.schema import history, runs
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages import inbox, subscribing
-from orchestrator_stores.records import Entry, InboxMessage, RunRow, Transition
+from orchestrator_stores.records import Entry, RunRow, Transition
 from orchestrator_stores.runs import claims
 from orchestrator_stores.runs.rows import WITH_STATE, WITHOUT_STATE, changed_values, entry_values, read_run, run_values
 
@@ -101,7 +101,7 @@ def commit(database: Database, transition: Transition, turn: claims.Turn | None 
     The same commit claims the run whose `turn` it is, if it can.
     """
     if database.is_postgres and transition.only_moves_and_posts and _fits_one_statement(transition):
-        return _write_in_one_statement(database.first_row, transition, transition.messages, turn)
+        return _write_in_one_statement(database.first_row, transition, turn, with_inbox=True)
     with database.transaction() as connection:
         written = write(connection, transition)
         if written and turn:
@@ -116,7 +116,7 @@ def _fits_one_statement(transition: Transition) -> bool:
 def _write_run(connection: sa.Connection, transition: Transition, address: str | None = None) -> bool:
     """The run's row and its history."""
     if connection.dialect.name == "postgresql" and len(transition.history) <= 1 and not address:
-        return _write_in_one_statement(functools.partial(first_row, connection), transition, [], None)
+        return _write_in_one_statement(functools.partial(first_row, connection), transition, None, with_inbox=False)
     update = _UPDATE.where(_AT_ADDRESS.bindparams(address=address)) if address else _UPDATE
     changes = changed_values(transition.before, transition.run)
     if not connection.execute(update, changes | _guard(transition.before)).rowcount:
@@ -126,15 +126,17 @@ def _write_run(connection: sa.Connection, transition: Transition, address: str |
 
 
 def _write_in_one_statement(
-    execute: Callable[..., Any], transition: Transition, messages: Sequence[InboxMessage], turn: claims.Turn | None
+    execute: Callable[..., Any], transition: Transition, turn: claims.Turn | None, *, with_inbox: bool
 ) -> bool:
     changes = changed_values(transition.before, transition.run)
     entry = _given(entry_values(transition.history[0])) if transition.history else {}
+    messages = transition.messages if with_inbox else []
     message = _given(inbox.values_of(messages[0], transition.run.updated_at)) if messages else {}
+    used = {"id": transition.used, **inbox.values_of_used(transition)} if with_inbox and transition.used else {}
     values = _guard(transition.before) | (turn.values() if turn else {})
-    for prefix, given in (("new_", changes), ("entry_", entry), ("message_", message)):
+    for prefix, given in (("new_", changes), ("entry_", entry), ("message_", message), ("used_", used)):
         values |= {prefix + name: value for name, value in given.items()}
-    statement = _one_statement(tuple(changes), tuple(entry), tuple(message), turn is not None)
+    statement = _one_statement(tuple(changes), tuple(entry), tuple(message), bool(used), turn is not None)
     row = execute(statement, values)
     if row and turn and row[0] is not None:
         turn.claimed = read_run(row)
@@ -146,8 +148,10 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _one_statement(changed: tuple[str, ...], entry: tuple[str, ...], message: tuple[str, ...], takes_turn: bool) -> Any:
-    """For PostgreSQL: the checkpoint, its history row, its inbox message and the next claim in one round trip."""
+def _one_statement(
+    changed: tuple[str, ...], entry: tuple[str, ...], message: tuple[str, ...], uses: bool, takes_turn: bool
+) -> Any:
+    """For PostgreSQL: the checkpoint, its history row, its inbox messages and the next claim in one round trip."""
     update = _UPDATE.values({name: sa.bindparam(f"new_{name}", type_=runs.c[name].type) for name in changed})
     moved = update.returning(runs.c.id).cte("moved")
     statement: sa.Select[Any] = sa.select(moved.c.id)
@@ -158,6 +162,10 @@ def _one_statement(changed: tuple[str, ...], entry: tuple[str, ...], message: tu
         if names:
             row = [sa.cast(sa.bindparam(f"{prefix}_{name}"), table.c[name].type) for name in names]
             statement = statement.add_cte(table.insert().from_select(names, sa.select(*row).select_from(moved)).cte())
+    if uses:
+        marks = {name: sa.bindparam(f"used_{name}", type_=schema.inbox.c[name].type) for name in ("state", "reply")}
+        mine = sa.and_(schema.inbox.c.id == sa.bindparam("used_id"), sa.exists().select_from(moved))
+        statement = statement.add_cte(schema.inbox.update().where(mine).values(marks).cte())
     return statement
 
 

@@ -1,21 +1,23 @@
 """The latest start of each debounced run that has not begun.
 
 A start writes this row and never the run's, so it can be made in a caller's transaction. The run begins by taking
-the row's values and deleting it, after which a start finds no row and makes another run.
+the row's values and emptying it, after which a start makes another run.
 """
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator_stores.db.database import Database, ensure_row
+from orchestrator_stores.db.database import Database, ensure_row, insert_unless_duplicate
 from orchestrator_stores.db.schema import debounces, runs
 from orchestrator_stores.records import RunRow
 
 _TAKEN = ("version", "step", "state", "context", "hidden")
+_EMPTY: dict[str, Any] = {"run_id": "-", "version": 0, "step": "-", "state": "{}", "context": None, "hidden": None}
 
 
 @dataclass(slots=True)
@@ -33,6 +35,19 @@ class LatestStart:
     def give_to(self, run: RunRow) -> None:
         for name in _TAKEN:
             setattr(run, name, getattr(self, name))
+
+
+def provide(connection: sa.Connection, token: str, now: datetime) -> None:
+    """Commit an empty row unless there is one. On MySQL, a rolled-back insert deadlocks those who waited for it."""
+    if connection.scalar(sa.select(debounces.c.token).where(debounces.c.token == token)) is None:
+        insert_unless_duplicate(connection, debounces, {**_EMPTY, "token": token, "due_at": now})
+
+
+def forget_empty(connection: sa.Connection, before: datetime) -> None:
+    old = sa.and_(debounces.c.run_id == _EMPTY["run_id"], debounces.c.due_at < before)
+    # The tokens first, or MySQL would wait for the rows that callers hold.
+    while tokens := connection.scalars(sa.select(debounces.c.token).where(old).limit(500)).all():
+        connection.execute(debounces.delete().where(debounces.c.token.in_(tokens), old))
 
 
 def lock(connection: sa.Connection, first: LatestStart) -> LatestStart:
@@ -64,9 +79,8 @@ def take(database: Database, run: RunRow, token: str, now: datetime) -> datetime
         if start.due_at > now:
             return start.due_at
         values = {name: getattr(start, name) for name in _TAKEN}
-        if connection.execute(
-            runs.update().where(runs.c.id == run.id, runs.c.fence == run.fence).values(values)
-        ).rowcount:
-            connection.execute(debounces.delete().where(mine))
+        not_taken_over = sa.and_(runs.c.id == run.id, runs.c.fence == run.fence)
+        if connection.execute(runs.update().where(not_taken_over).values(values)).rowcount:
+            connection.execute(debounces.update().where(mine).values(_EMPTY))
         start.give_to(run)  # before the commit, whose answer may be lost
     return None

@@ -16,6 +16,7 @@ from orchestrator_stores.db.database import Database
 from orchestrator_stores.db.schema import events, inbox, runs, subscriptions
 from orchestrator_stores.enums import Status
 from orchestrator_stores.records import RunRow
+from orchestrator_stores.runs import erasure
 from orchestrator_stores.runs.rows import WITHOUT_STATE, read_run
 
 log = logging.getLogger("orchestrator.store")
@@ -46,6 +47,7 @@ class Survey:
     running: bool
     messages: bool
     events: bool
+    erasures: bool
 
 
 def _earliest(column: sa.Column[Any], *where: Where) -> sa.ScalarSelect[Any]:
@@ -63,10 +65,11 @@ def survey(database: Database, queues: Collection[str] | None, *, now: datetime,
         _earliest(runs.c.status, runs.c.status == Status.RUNNING.value),
         _earliest(inbox.c.pending_since),
         _earliest(events.c.created_at, events.c.state == "new"),
+        _earliest(inbox.c.state, inbox.c.run_id == erasure.LIST),
         *sent,
     )
     with database.connect() as connection:
-        time, timer, running, message, event, *resends = connection.execute(query).one()
+        time, timer, running, message, event, erasing, *resends = connection.execute(query).one()
     if time:
         database.set_time(time)
     return Survey(
@@ -75,6 +78,7 @@ def survey(database: Database, queues: Collection[str] | None, *, now: datetime,
         running=bool(running),
         messages=bool(message and message <= posted),
         events=bool(event and event <= posted),
+        erasures=bool(erasing),
     )
 
 

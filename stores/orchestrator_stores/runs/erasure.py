@@ -22,7 +22,7 @@ from orchestrator_stores.runs import pruning, relatives
 from orchestrator_stores.runs.rows import WITHOUT_STATE, read_run
 
 _WITH_DATA = [kind.value for kind in (InboxKind.SIGNAL, InboxKind.EVENT, InboxKind.CHILD, InboxKind.ACTION)]
-_LIST = "erasures"  # in place of a run's id
+LIST = "erasures"  # in place of a run's id
 
 
 class Kind(StrEnum):
@@ -40,26 +40,26 @@ class Item(NamedTuple):
 
 def add(connection: sa.Connection, request: str, kind: Kind, items: Iterable[Item], now: datetime) -> None:
     """`request` tells one call's items from another's."""
-    common = {"run_id": _LIST, "kind": "erase", "state": kind.value, "sender": request, "created_at": now}
+    common = {"run_id": LIST, "kind": "erase", "state": kind.value, "sender": request, "created_at": now}
     if rows := [{**common, "name": item.name, "payload": json.dumps(item.detail)} for item in items]:
         connection.execute(inbox.insert(), rows)
 
 
 def listed(connection: sa.Connection, request: str, kind: Kind, after: int = 0) -> list[Item]:
-    query = sa.select(inbox.c.name, inbox.c.payload, inbox.c.id).where(inbox.c.run_id == _LIST, inbox.c.id > after)
+    query = sa.select(inbox.c.name, inbox.c.payload, inbox.c.id).where(inbox.c.run_id == LIST, inbox.c.id > after)
     query = query.where(inbox.c.state == kind.value, inbox.c.delivery.is_(None), inbox.c.sender == request)
     rows = connection.execute(query.order_by(inbox.c.delivery, inbox.c.id).limit(relatives.BATCH))
     return [Item(name, json.loads(detail or "null"), item_id) for name, detail, item_id in rows]
 
 
 def lists_run(connection: sa.Connection, run_id: str) -> bool:
-    this = sa.and_(inbox.c.run_id == _LIST, inbox.c.state == Kind.RUN.value, inbox.c.name == run_id)
+    this = sa.and_(inbox.c.run_id == LIST, inbox.c.state == Kind.RUN.value, inbox.c.name == run_id)
     return connection.execute(sa.select(inbox.c.id).where(this).limit(1)).first() is not None
 
 
 def requests(connection: sa.Connection) -> list[str]:
     """The erasures that are not complete."""
-    return list(connection.scalars(sa.select(inbox.c.sender).where(inbox.c.run_id == _LIST).distinct()))
+    return list(connection.scalars(sa.select(inbox.c.sender).where(inbox.c.run_id == LIST).distinct()))
 
 
 def lock(connection: sa.Connection, ids: Sequence[str]) -> list[RunRow]:
@@ -74,7 +74,7 @@ def lock(connection: sa.Connection, ids: Sequence[str]) -> list[RunRow]:
 
 def delete(connection: sa.Connection, request: str, ids: Collection[str], now: datetime) -> None:
     """Delete these locked runs with their rows, and list their children and the runs that are linked to them."""
-    constants = {"run_id": _LIST, "kind": "erase", "state": Kind.RUN.value, "sender": request}
+    constants = {"run_id": LIST, "kind": "erase", "state": Kind.RUN.value, "sender": request}
     values: dict[str, Any] = {name: sa.literal(value).label(name) for name, value in constants.items()}
     values |= {"created_at": sa.literal(now, Instant), "name": runs.c.id}
     children = sa.select(*values.values()).where(runs.c.parent_id.in_(ids))
