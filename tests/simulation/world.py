@@ -100,7 +100,11 @@ class World(Observer, contextlib.ExitStack):
         self.tables = self.enter_context(contextlib.closing(Tables(self.database)))
         self.flows, self.bare = self._orchestrator(url), self._orchestrator(url)
         self.settings = self.flows.engine.settings
-        self._replace_the_outside()
+        try:
+            self._replace_the_outside()
+        except BaseException:
+            self.close()  # or its patches would break every later test of this process
+            raise
 
     def _orchestrator(self, url):
         flows = Orchestrator(Celery(set_as_current=False), url, unknown_code_patience=10)
@@ -129,11 +133,10 @@ class World(Observer, contextlib.ExitStack):
         for module in ("worker.attempt", "worker.checkpoint", "worker.executor", "worker.handoff", "runtime.outages"):
             self.enter_context(mock.patch(f"orchestrator.{module}.time", time))
         self.enter_context(mock.patch("orchestrator.validation.new_run_id", lambda: str(UUID(int=next(self.numbers)))))
-        self.enter_context(
-            mock.patch("orchestrator.runtime.described_flows._TRUSTED_FOR", 0)
-        )  # a cache by the real clock
+        # A cache that goes by the real clock.
+        self.enter_context(mock.patch("orchestrator.runtime.described_flows._TRUSTED_FOR", 0))
         # It reads the database once in a process, so a schedule would depend on those before it.
-        self.enter_context(mock.patch("orchestrator.client.signalling._warn_of_unawaited", lambda *_: None))
+        self.enter_context(mock.patch("orchestrator.client.broadcasting._warn_of_unawaited", lambda *_: None))
         self.enter_context(mock.patch.object(logging.getLogger("orchestrator"), "disabled", True))
 
     def reset(self, shapes, dice):
