@@ -116,10 +116,11 @@ def end_without_the_messages_that_wait_for_handlers(patch, world):
 def handle_the_newest_message_first(patch, world):
     next_held = messages.next_held
 
-    def newest(connection, run_id, names):
+    def newest(database, run_id, names):
         held = (inbox.c.run_id == run_id) & (inbox.c.state == "held") & inbox.c.name.in_(names)
-        found = connection.execute(inbox.select().where(held).order_by(inbox.c.id.desc())).first()
-        oldest = next_held(connection, run_id, names)
+        with database.connect() as connection:
+            found = connection.execute(inbox.select().where(held).order_by(inbox.c.id.desc())).first()
+        oldest = next_held(database, run_id, names)
         return oldest and dataclasses.replace(oldest, id=found.id, name=found.name, payload=found.payload)
 
     patch(messages, "next_held", newest)
