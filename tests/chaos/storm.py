@@ -159,7 +159,8 @@ class Storm(rig.Setup):
     def _note_exits(self, workers):
         for worker in workers:
             if not worker.running:
-                self.trouble.append(f"exit: {worker.hostname()} ended by itself\n{worker.container.tail()}")
+                if not _found_its_name_taken(worker):
+                    self.trouble.append(f"exit: {worker.hostname()} ended by itself\n{worker.container.tail()}")
                 worker.start()
 
     def teardown(self):
@@ -168,6 +169,12 @@ class Storm(rig.Setup):
         self.flows.engine.database.close()
         self.load.close()
         self._proxies.close()
+
+
+def _found_its_name_taken(worker):
+    """Celery refuses to start while RabbitMQ holds a connection under that name, as it may behind a stuck proxy."""
+    since_start = worker.logs().rpartition("[tasks]")[2]
+    return "RESOURCE_LOCKED" in since_start and " ready." not in since_start
 
 
 def _megabytes(processes):
