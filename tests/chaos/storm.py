@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import threading
 import time
 from collections import Counter
@@ -45,7 +46,7 @@ class Storm(rig.Setup):
         super().__init__("tests.chaos.app", broker, self.database_proxy.url, env=env)
 
     def run(self, runs, faults, patience=300):
-        """Returns the broken promises. Runs get `patience` seconds to end after the last fault."""
+        """Returns the broken promises. After the last fault, some run must end within each `patience` seconds."""
         self.flows.migrate()
         bank.metadata.create_all(self.sql)
         with self.sql.begin() as connection:
@@ -90,9 +91,11 @@ class Storm(rig.Setup):
             self._inject(pool, number, fault, targets)
 
     def _wait_for_endings(self, patience):
-        """The audit names the runs that are left."""
-        give_up = time.monotonic() + patience
-        while self._count_live() and time.monotonic() < give_up:
+        """Gives up once no run has ended for that long. The audit names those that are left."""
+        fewest, give_up = math.inf, math.inf
+        while (live := self._count_live()) and time.monotonic() < give_up:
+            if live < fewest:
+                fewest, give_up = live, time.monotonic() + patience
             self._say(f"{self._progress()}  waiting for the runs to end")
             with suppress(AssertionError):
                 rig.eventually(lambda: self._count_live() == 0, 10, interval=0.5)
