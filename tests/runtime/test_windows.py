@@ -317,3 +317,27 @@ def test_a_dead_worker_condemns_no_attempt_of_its_namesake(
             workers.renew(connection, WorkerRow("new", "w", h.now, h.now, report))
     [(_, lost)] = recovery.attempts(flows.engine)
     assert bool(lost and lost.certain) == died
+
+
+@pytest.mark.parametrize("Job", [False], indirect=True)
+def test_a_run_that_has_been_given_a_limits_slot_does_not_go_behind_the_backlog_again(h, flows, Job, calls):
+    @flows.register
+    class Pay(Flow):
+        @step(limit=Limit(concurrency=1))
+        def pay(self, ctx):
+            calls.append("pay")
+
+    for _ in range(4):
+        flows.start(Pay())
+    h.crash_next_step()  # so it keeps the slot, and the others join the line
+    h.drain()
+    h.jump(60)
+    flows.repair()
+    h.jump(1)
+    for _ in range(20 * WINDOW):
+        flows.start(Job(name="other"))
+    while calls.count("pay") < 5:
+        flows.start(Job(name="other"))  # as many come as go, so the window stays full
+        h.jump(0.001)
+        h.tick()
+    assert calls.count("other") < 10 * WINDOW

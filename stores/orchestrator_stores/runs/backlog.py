@@ -39,7 +39,9 @@ def place_of(run: RunRow) -> str:
 
 def add(run: RunRow) -> None:
     """Make a due run that is about to be written wait in the backlog, in place of getting a message."""
-    run.backlog, run.send_at, run.resend_at, run.sends = place_of(run), run.due_at, None, 0
+    # A limit's slot is idle while its run waits, so that run does not go behind younger ones again.
+    since = run.created_at if run.ticket else run.due_at
+    run.backlog, run.send_at, run.resend_at, run.sends = place_of(run), since, None, 0
 
 
 def add_stored(database: Database, timers: Sequence[RunRow]) -> None:
