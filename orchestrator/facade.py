@@ -369,19 +369,19 @@ class Orchestrator(AsyncCalls):
         self, id: str | Run[Result], reason: str | None = None, *, by: str | None = None, session: Any = None
     ) -> Run[Result]:
         """Hold a run, once its running attempt has ended. No due time or deadline moves."""
-        return self._act("pause", RunTarget(run_id_of(id)), session, by=by, reason=reason)
+        return self._act("pause", id, session, by=by, reason=reason)
 
     def resume(
         self, id: str | Run[Result], step: str | None = None, *, by: str | None = None, session: Any = None
     ) -> Run[Result]:
         """Let a paused run go on with a fresh retry budget, where it was or at `step`."""
-        return self._act("resume", RunTarget(run_id_of(id)), session, by=by, to_step=step)
+        return self._act("resume", id, session, by=by, to_step=step)
 
     def skip(
         self, id: str | Run[Result], *, by: str | None = None, visit: int | None = None, session: Any = None
     ) -> Run[Result]:
         """Go on without the step or hook that the run is at. With `visit`, only if it is still that one."""
-        return self._act("skip", RunTarget(run_id_of(id), visit), session, by=by)
+        return self._act("skip", id, session, visit, by=by)
 
     def cancel(
         self,
@@ -393,17 +393,17 @@ class Orchestrator(AsyncCalls):
         session: Any = None,
     ) -> Run[Result]:
         """End a run and its children, after their hooks and compensations; or, with `force`, at once and without."""
-        return self._act("cancel", RunTarget(run_id_of(id)), session, by=by, reason=reason, force=force)
+        return self._act("cancel", id, session, by=by, reason=reason, force=force)
 
     def restart(
         self, id: str | Run[Result], step: str | None = None, *, by: str | None = None, session: Any = None
     ) -> Run[Result]:
         """A new run from an ended run's last state: where it ended, with the same idempotency keys, or at `step`."""
-        return self._act("restart", RunTarget(run_id_of(id)), session, by=by, to_step=step)
+        return self._act("restart", id, session, by=by, to_step=step)
 
     def wake(self, id: str | Run[Result], *, by: str | None = None, session: Any = None) -> Run[Result]:
         """Make due now what a delay, a retry's wait or `ctx.stay` holds back."""
-        return self._act("wake", RunTarget(run_id_of(id)), session, by=by)
+        return self._act("wake", id, session, by=by)
 
     def patch(
         self, id: str | Run[Result], changes: Mapping[str, Any], *, by: str | None = None, session: Any = None
@@ -414,7 +414,8 @@ class Orchestrator(AsyncCalls):
         """
         return actions.perform(self.engine, actions.Patch.of(changes, by), RunTarget(run_id_of(id)), session)
 
-    def _act(self, name: str, target: RunTarget, session: Any, **options: Any) -> Run:
+    def _act(self, name: str, id: str | Run[Any], session: Any, visit: int | None = None, **options: Any) -> Run:
+        target = RunTarget(run_id_of(id), visit)
         return actions.perform(self.engine, actions.action_named(name, **options), target, session)
 
     def bulk(

@@ -28,7 +28,13 @@ from orchestrator_stores.runs import checkpoints, starts
 
 
 def insert_once(
-    engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any], policy: str, token: str
+    engine: Engine,
+    unit: UnitOfWork,
+    new: NewRun,
+    fields: dict[str, Any],
+    policy: str,
+    token: str,
+    debounce: Debouncing | None,
 ) -> RunRow:
     """Start a run, unless an earlier start with this token gave one that is still stored."""
     run_id = validation.new_run_id()
@@ -43,27 +49,40 @@ def insert_once(
             return first
         if taken_by and starts.repoint(unit.connection, token, taken_by, run_id):
             break
-    run = insert_for_token(engine, unit, new, {**fields, "id": run_id}, policy, token)
+    run = insert_for_token(engine, unit, new, {**fields, "id": run_id}, policy, token, debounce)
     if run.id != run_id:  # "ignore" found a live run, and a repeat must give that one too
         starts.repoint(unit.connection, token, run_id, run.id)
     return run
 
 
 def insert_for_token(
-    engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any], policy: str, token: str
+    engine: Engine,
+    unit: UnitOfWork,
+    new: NewRun,
+    fields: dict[str, Any],
+    policy: str,
+    token: str,
+    debounce: Debouncing | None = None,
 ) -> RunRow:
     """A refusal frees the token, since the caller may go on with its transaction."""
     try:
-        return insert(engine, unit, new, fields, policy)
+        return insert(engine, unit, new, fields, policy, debounce)
     except (DuplicateRun, InvalidInput):
         starts.remove(unit.connection, token, fields["id"])
         raise
 
 
-def insert(engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any], policy: str) -> RunRow:
+def insert(
+    engine: Engine,
+    unit: UnitOfWork,
+    new: NewRun,
+    fields: dict[str, Any],
+    policy: str,
+    debounce: Debouncing | None = None,
+) -> RunRow:
+    if debounce:
+        return _insert_debounced(engine, unit, new, fields, policy, debounce)
     now = engine.database.now()
-    if "debouncing" in fields:
-        return _insert_debounced(engine, unit, new, dict(fields), policy)
     if policy == "allow":
         run = _new_run(engine, new, now, **fields)
         checkpoints.insert(unit.connection, [run])
@@ -107,11 +126,12 @@ def _identity(new: NewRun, fields: dict[str, Any], schema_map: str | None) -> st
     return schema_maps.unique_key(*parts, schema_map)
 
 
-def _insert_debounced(engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any], policy: str) -> RunRow:
-    debouncing: Debouncing = fields.pop("debouncing")
+def _insert_debounced(
+    engine: Engine, unit: UnitOfWork, new: NewRun, fields: dict[str, Any], policy: str, debouncing: Debouncing
+) -> RunRow:
     identity = _identity(new, fields, fields["schema_map"])
     if policy != "allow":
-        fields |= {"wanted_key": identity, "exclusive": True}
+        fields = fields | {"wanted_key": identity, "exclusive": True}
     new = replace(new, delay=debouncing.first_wait)
     run = _new_run(engine, new, engine.database.now(), debounce=Debounce(replaces=policy == "replace"), **fields)
     if waiting := debouncing.join(engine, unit, identity, run):

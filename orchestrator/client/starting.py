@@ -119,14 +119,13 @@ def start(
     dedupe = None if dedupe is None else validation.key(dedupe, "dedupe")
     if debounce:
         debounce.check(new, where.delay, has_identity=hero is not None or key is not None)
-        fields["debouncing"] = debounce
     one_statement = policy != "replace" and not (dedupe or debounce or new.definition.handler_events)
     with writing(engine, session, hero, one_statement=one_statement) as unit:
         if dedupe is None:
-            run = insert(engine, unit, new, fields, policy)
+            run = insert(engine, unit, new, fields, policy, debounce)
         else:
             token = digest(new.definition.name, dedupe, *schema_maps.scope(fields["schema_map"]))
-            run = insert_once(engine, unit, new, fields, policy, token)
+            run = insert_once(engine, unit, new, fields, policy, token, debounce)
         if run.id not in unit.started and erasure.lists_run(unit.connection, run.id):
             raise InvalidTransition(
                 f"This start would join run {run.id}, which is being erased. Make it once the erasure has committed."

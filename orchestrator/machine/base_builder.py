@@ -6,12 +6,10 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from orchestrator.authoring.definition import Definition, StepSpec
-from orchestrator.machine import children, routing
+from orchestrator.machine import children, position, routing
 from orchestrator.machine.inputs import ErrorInfo
 from orchestrator.machine.payloads import Payload, TicketRelease
-from orchestrator_stores.engine_state import (
-    End,
-)
+from orchestrator_stores.engine_state import End
 from orchestrator_stores.enums import HookName, InboxKind, Outcome, PausedFrom, Status
 from orchestrator_stores.records import Entry, InboxMessage, RunRow, Transition
 
@@ -122,7 +120,7 @@ class BaseBuilder:
             if run.ticket and not self.keeps_ticket:
                 self.post(run.id, InboxKind.RELEASE_TICKET, TicketRelease(ticket=run.ticket))
                 run.ticket = None
-        if self.returns_events or (self.wants_events and (run.wait.subscribed or run.wait.handler_topics)):
+        if self.returns_events or (self.wants_events and position.has_subscriptions(run)):
             self.post(run.id, InboxKind.SUBSCRIBED)
         if run.parent_id:
             update = children.update_for_parent(before, run)

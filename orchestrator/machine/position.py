@@ -83,6 +83,11 @@ def can_be_undone(run: RunRow) -> bool:
     return run.status is Status.FINISHED and has_effects and not cleanup.compensated
 
 
+def has_subscriptions(run: RunRow) -> bool:
+    """True if its step or one of its handlers listens for an event."""
+    return bool(run.wait.subscribed or run.wait.handler_topics)
+
+
 def handlers_listen(run: RunRow) -> bool:
     return not (run.wait.handlers_closed or run.cleanup.ending or run.status.ended)
 

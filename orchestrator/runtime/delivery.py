@@ -122,7 +122,7 @@ def read_messages(
 
 def _take_events(engine: Engine, connection: sa.Connection, run: RunRow) -> bool:
     keep = timedelta(seconds=engine.settings.keep_events)
-    listens = (run.wait.subscribed or run.wait.handler_topics) and not position.is_ending(run)
+    listens = position.has_subscriptions(run) and not position.is_ending(run)
     owed = keyed_events.owed_to(connection, run, keep) if listens else []
     keyed_events.give_back(connection, run.id, owed)
     if not owed:
@@ -185,7 +185,7 @@ def _route_new_events(engine: Engine, run_id: str) -> list[str]:
 
 def collect(engine: Engine, run: RunRow) -> None:
     """Bring in all that has been committed for one run, before a deadline or a step that it might forestall."""
-    others = _route_new_events(engine, run.id) if run.wait.subscribed or run.wait.handler_topics else []
+    others = _route_new_events(engine, run.id) if position.has_subscriptions(run) else []
     while run.id in (more := _deliver_to(engine, run.id, in_worker=True, wait=True, at_once=True)):
         others += more
     deliver(engine, others + more, in_worker=True)
