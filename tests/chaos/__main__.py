@@ -52,7 +52,7 @@ def main():
                 (options.logs / f"{worker.worker_name}.log").write_text(worker.logs())
         with storm.sql.connect() as connection:
             figures = audit.totals(connection)
-    figures |= {"freezes that held row locks": storm.caught_with_locks, "most faults at once": storm.most_at_once}
+    figures |= {"workers caught with row locks": storm.caught_with_locks, "most faults at once": storm.most_at_once}
     figures |= {"seconds": round(time.monotonic() - began), "broken promises": len(broken)}
     say(*(f"{count:8}  {name}" for name, count in {**storm.injected, **figures}.items()), *broken[:50], sep="\n")
     return int(bool(broken))

@@ -61,10 +61,13 @@ class Booked(Flow):
 
 
 class Withdrawal(Booked):
+    hold: float = 0  # more seconds for which the account stays locked
+
     @step
     def debit(self, ctx):
         account = accounts.c.id == self.number % ACCOUNTS
         ctx.session.execute(accounts.update().where(account).values(total=accounts.c.total + 1))
+        time.sleep(self.hold)
         self.book(ctx)
 
 

@@ -39,15 +39,32 @@ def freeze_worker(storm, worker):
 
 def freeze_worker_holding_locks(storm, worker):
     give_up = time.monotonic() + storm.settings.lease
-    while time.monotonic() < give_up:
-        worker.freeze()
-        with suppress(sa.exc.DBAPIError), storm.sql.connect() as connection:  # it may be away or read-only
-            if _holds_an_account(connection, worker):
-                storm.caught_with_locks += 1
-                break
-        worker.thaw()
+    while time.monotonic() < give_up and not _freeze_if_holding_locks(storm, worker):
         time.sleep(0.1)
     freeze_worker(storm, worker)
+
+
+def kill_worker_holding_locks(storm, worker):
+    """The one fault that is sure to lose an attempt. It starts slow runs of its own until this worker has one."""
+
+    def caught():
+        slow = bank.Withdrawal(number=storm.random.randrange(bank.ACCOUNTS), hold=1)
+        storm.load.start(storm.flows.start, slow, dedupe=uuid.uuid4().hex)
+        time.sleep(0.2)
+        return _freeze_if_holding_locks(storm, worker)
+
+    rig.eventually(caught, 300, message=f"a step of {worker.hostname()} to hold a lock")
+    kill_worker(storm, worker)
+
+
+def _freeze_if_holding_locks(storm, worker):
+    worker.freeze()
+    with suppress(sa.exc.DBAPIError), storm.sql.connect() as connection:  # it may be away or read-only
+        if _holds_an_account(connection, worker):
+            storm.caught_with_locks += 1
+            return True
+    worker.thaw()
+    return False
 
 
 def _holds_an_account(connection, worker):
@@ -142,10 +159,11 @@ def everything_at_once(storm, worker, broker, database):
             part.result()
 
 
-# What each fault breaks, and how many of every 31 are of its kind.
+# What each fault breaks, and how many of every 32 are of its kind.
 FAULTS = {
     kill_child: (["worker"], 5),
     kill_worker: (["worker"], 5),
+    kill_worker_holding_locks: (["worker"], 1),
     freeze_worker: (["worker"], 2),
     freeze_worker_holding_locks: (["worker"], 2),
     rolling_restart: (["workers"], 1),
