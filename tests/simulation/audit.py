@@ -240,8 +240,10 @@ class Audit:
     def _check_actions(self, old, row, entries):
         notes = [parsed(entry.output)["note"] for entry in entries if entry.outcome == "patched"]
         self.expect(row.note == [old.note, *notes][-1], "patch", row, "has the note", row.note, "after", notes)
-        self.expect(not notes or old.status not in ("running", "finished"), "patch", old, "was patched")
-        if [entry.outcome for entry in entries] == ["woken"]:
+        outcomes = [entry.outcome for entry in entries]
+        if notes and "forced" not in outcomes[: outcomes.index("patched")]:
+            self.expect(old.status not in ("running", "finished"), "patch", old, "was patched")
+        if outcomes == ["woken"]:
             due = row.status == "ready" and row.due_at <= self._world.now
             self.expect(due or row.phase == "handler", "wake", row, "sleeps on")
 

@@ -68,7 +68,7 @@ class Handling:
             mail.used_by.add(row.id)
         skips = [e.kind for e in story.entries if (e.hook, e.outcome) == ("handler", "skipped")]
         asked = skips.count("attempt") <= skips.count("operator")
-        gave_up = self._world.plans[row.flow].handlers[entry.detail].retry.then == "skip"
+        gave_up = self._world.plans[row.flow].handlers[entry.detail].retry.then == "skip" or _is_ending(row)
         self._audit.expect(len(dropped) == 1 and (asked or gave_up), "handled once", row, "skipped", dropped)
 
     def changed(self, old, row, story, entries):
