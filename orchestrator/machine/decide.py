@@ -80,9 +80,10 @@ def _end_attempt(builder: TransitionBuilder, report: inputs.AttemptReport, outpu
     run.attempts.woken_while_running = False
     if output and output.topics and run.wait.subscribed and run.visit == builder.out.before.visit:
         builder.subscribe(output.topics)
-    if isinstance(request, End) and not run.status.ended and not position.is_ending(run):
+    if isinstance(request, End) and not run.status.ended:
         builder.close_handlers()
-        builder.leave(request)
+        if not position.is_ending(run):
+            builder.leave(request)
     elif isinstance(request, PauseRequest) and run.status in (Status.READY, Status.WAITING):
         builder.pause(request.reason)
 

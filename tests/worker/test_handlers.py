@@ -331,6 +331,29 @@ def test_a_cancel_and_a_handlers_ending_leave_later_messages_unused(h, flows, sl
             flows.ask(run.id, "do", ["fail"], dedupe=1)
 
 
+@pytest.mark.parametrize("result", [["done"], ["goto", "work"], ["pause", "why"], ["finish"]])
+def test_a_cancel_during_a_handler_leaves_later_messages_unused(h, flows, calls, result):
+    @flows.register
+    class Interrupted(Flow):
+        @step(delay=DAY)
+        def work(self, ctx): ...
+
+        @on("do")
+        def do(self, ctx):
+            calls.append(ctx.signal.payload)
+            verb, *arguments = ctx.signal.payload
+            if len(calls) == 1:
+                with outside_steps():
+                    flows.cancel(ctx.run_id)
+            return getattr(ctx, verb)(*arguments)
+
+    run = flows.start(Interrupted())
+    flows.signal(run.id, "do", result)
+    flows.signal(run.id, "do", ["done"])
+    h.drain()
+    assert (flows.get(run.id).status, calls) == ("cancelled", [result])
+
+
 @pytest.mark.parametrize(("ending", "status"), [("done", "cancelled"), ("fail", "failed")])
 def test_what_comes_during_the_last_step_is_handled_before_the_end(h, flows, ending, status):
     @flows.register
