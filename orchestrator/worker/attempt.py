@@ -29,7 +29,7 @@ from orchestrator.runtime.topics import of_handlers
 from orchestrator.worker.bookkeeping import MISSING_MESSAGE, timeout_of
 from orchestrator.worker.context import StepContext
 from orchestrator.worker.rollbacks import rolled_back
-from orchestrator.worker.spawn import Spawn, independent, spawn_like
+from orchestrator.worker.spawn import RestartBlocked, Spawn, independent, spawn_like
 from orchestrator_stores import limits
 from orchestrator_stores.application.isolation import find_conflict
 from orchestrator_stores.application.sessions import StepTransaction
@@ -378,6 +378,8 @@ class Attempt:
         if isinstance(error, Rejected) and self.active.message:
             return inputs.Refused(self.active.message, error_info(error).message, hook)
         self.error, info = error, error_info(error)
+        if isinstance(error, RestartBlocked):
+            return inputs.NeedsOperator(info.message, info, hook)
         if isinstance(error, StepMisuse | StateError) or (hook == HookName.LOAD and not isinstance(error, StepTimeout)):
             cause_text = (
                 info.message if isinstance(error, StepMisuse | StateError) else f"Loading the state raised {info}."

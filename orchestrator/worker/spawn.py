@@ -22,6 +22,10 @@ from orchestrator_stores.records import INHERITED, Entry, RunRow
 from orchestrator_stores.runs import lineage
 
 
+class RestartBlocked(StepMisuse):
+    """A child from before a restart cannot be taken over. The message has the remedy."""
+
+
 def independent(engine: Engine, starter: RunRow, new: NewRun, now: datetime) -> RunRow:
     """A run that inherits what a child does, but for which its starter does not wait."""
     inherited = {name: getattr(starter, name) for name in INHERITED}
@@ -83,7 +87,7 @@ class Spawn:
         """All the children of the spawn that the run was restarted at."""
         found = self._read(group)
         if len(found) != group.total:
-            raise StepMisuse(f"The children of run {group.parent} have been pruned. Resume this run at a step.")
+            raise RestartBlocked(f"The children of run {group.parent} have been pruned. Resume this run at a step.")
         winners = [found[number][1] for number in group.winners or ()]
         if position.is_won(group) and all(map(_still_counts, winners)):
             self._free = 0  # the losers are cancelled again before they can begin
@@ -124,7 +128,10 @@ class Spawn:
 
     def _add_continued(self, old: RunRow, digest: str | None, branch: Branch | None) -> None:
         if not old.status.ended:
-            raise StepMisuse(f"Run {old.id}, a child from before the restart, is still {old.status}. Let it end.")
+            raise RestartBlocked(
+                f"Run {old.id}, a child from before the restart, is still {old.status}. "
+                "Let it end, then resume this run."
+            )
         child = self._copy(old) if _still_counts(old) else self._continue(old)
         child.options.branch = branch
         child.restart.work_digest, child.restart.first_state = digest, old.restart.first_state
@@ -142,7 +149,9 @@ class Spawn:
     def _continue(self, old: RunRow) -> RunRow:
         definition = retry_during_outage(lambda: self._engine.registry.find(old))
         if definition is None:
-            raise StepMisuse(f"This worker does not have the flow {old.flow!r} of child {old.id}.")
+            raise RestartBlocked(
+                f"This worker does not have the flow {old.flow!r} of child {old.id}. Deploy it, then resume this run."
+            )
         step, saved = None, SavedState(state=old.state or "", version=old.version)
         if old.cleanup.compensated:  # what it did has been undone, so it begins anew, with new keys
             step, saved = definition.first, old.restart.first_state or saved

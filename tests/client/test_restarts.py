@@ -134,6 +134,7 @@ def test_a_child_that_was_restarted_by_itself_is_not_run_a_third_time():
         site.flows.pause(alone.id)
         again = h.speedrun(site.flows.restart(failed.id).id)
         assert (again.status, alone.id in again.reason) == ("paused", True)
+        assert again.reason.endswith("is still paused. Let it end, then resume this run.")
         h.speedrun(site.flows.resume(alone.id).id)
         assert h.speedrun(site.flows.resume(again.id).id).result == [[1, 1], [2, 1]]
     assert site.did("charge") == [1, 2]

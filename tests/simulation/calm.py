@@ -57,7 +57,8 @@ def _wait_or_help(world, live):
         row for row in live if row.status == "paused" or (row.status == "waiting" and row.listening and not row.ticket)
     ]
     if needy and (not times or world.dice.chance(50)):
-        _help(world, needy[0])
+        # A restart that waits for an earlier child can go on only after that child has been helped.
+        _help(world, min(needy, key=lambda row: row.error_type == "RestartBlocked"))
     elif times:
         following = min(times + [envelope.due_at for envelope in world.queue])
         world.pass_time(max((following - world.now).total_seconds(), 0))
