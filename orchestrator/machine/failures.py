@@ -5,7 +5,7 @@ from __future__ import annotations
 from orchestrator.authoring.options import Retry
 from orchestrator.machine import handlers, inputs, position
 from orchestrator.machine.builder import TransitionBuilder
-from orchestrator.machine.next_action import may_be_reminding, pending_hook
+from orchestrator.machine.next_action import calls_handler, calls_no_code, may_be_reminding, pending_hook
 from orchestrator_stores.engine_state import NEXT, End
 from orchestrator_stores.enums import HookName, LossKind, Outcome, Phase, Status
 
@@ -23,7 +23,7 @@ def raised(builder: TransitionBuilder, report: inputs.Raised) -> None:
     if hook in (None, HookName.ON_ENTER) or attempts.lost is LossKind.TIMEOUT:
         attempts.lost = None
     attempts.failures, attempts.crashes, run.error_type = attempts.failures + 1, 0, error.type
-    preparing = run.phase is Phase.PREPARE or (run.phase is Phase.HANDLE and not position.for_handlers(run))
+    preparing = run.phase is Phase.PREPARE or (run.phase is Phase.HANDLE and not calls_handler(run))
     once = builder.step.at_most_once and hook in position.HAVE_EFFECTS
     what = f"{run.step}'s {hook} raised {error}" if hook else f"{run.step} raised {error}"
     if run.control.interrupted and run.control.interrupted.name:
@@ -90,6 +90,8 @@ def lost(builder: TransitionBuilder, report: inputs.Lost) -> None:
         run.phase = Phase.REMIND
     hook = pending_hook(run)
     builder.record_attempt(Outcome(report.outcome), hook, error)
+    if calls_no_code(run):
+        kind = LossKind.CRASHED  # the step did not run late, so its Retry must not skip or end anything
     # The body may have begun, and is owed its on_exit. Where something could hold it back, that is asked again.
     if hook is None and spec and not (spec.opens or spec.skip_if or HookName.GUARD in spec.hooks):
         builder.enter()

@@ -65,6 +65,16 @@ def may_be_reminding(run: RunRow, now: datetime) -> bool:
     return before_visit is None and _in_visit(run, None, now) is Code.RUN_REMINDER
 
 
+def calls_no_code(run: RunRow) -> bool:
+    """True if the row alone shows that its attempt calls none of the flow's code."""
+    return bool(_without_code(run)) or run.wait.reminder_skipped or _for_handler(run) is Bookkeeping.FIND_MESSAGE
+
+
+def calls_handler(run: RunRow) -> bool:
+    """True if its attempt is that of a handler, with a message."""
+    return _for_handler(run) is Code.RUN_HANDLER
+
+
 def pending_hook(run: RunRow) -> HookName | None:
     """What the history calls the code of the run's phase: None for the step's body."""
     if run.phase is not Phase.TICK:

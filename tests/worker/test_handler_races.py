@@ -8,8 +8,12 @@ import sqlalchemy as sa
 from orchestrator import Event, Flow, Redacted, Retry, Signal, on, step
 from orchestrator.client import actions, bulk_actions
 from orchestrator.errors import InvalidTransition, StaleSignal
+from orchestrator.machine.inputs import Lost
 from orchestrator.runtime import delivery
 from orchestrator.runtime.current import outside_steps
+from orchestrator.worker import bookkeeping
+from orchestrator.worker.attempt import ProcessDeath
+from orchestrator_stores.runs import checkpoints
 from tests.worker.test_handlers import DAY, PAID, Hearing
 
 
@@ -326,3 +330,38 @@ def test_a_payload_that_is_redacted_as_a_whole_is_masked(h, flows, model):
     h.drain()
     shown = repr([flows.history(run.id), flows.get(run.id), h.errors])
     assert "Wrong" in shown and "sesame" not in shown
+
+
+@pytest.mark.parametrize("then", ["skip", "fail", "cancel"])
+@pytest.mark.parametrize("hangs_in", ["FIND_MESSAGE", "CONTINUE", "ACQUIRE_KEY"])
+def test_a_steps_retry_does_not_judge_a_timeout_in_which_no_code_ran(h, flows, calls, monkeypatch, hangs_in, then):
+    @flows.register
+    class Strict(Flow):
+        @step(timeout=1, retry=Retry(max_retries=0, then=then))
+        def work(self, ctx):
+            calls.append("work")
+            with outside_steps():
+                flows.signal(ctx.run_id, "a")
+                flows.signal(ctx.run_id, "b")
+            return ctx.finish("done")
+
+        @on("a", "b")
+        def hear(self, ctx):
+            calls.append(ctx.signal.name)
+
+    perform, hung = bookkeeping.perform, []
+
+    def hang_once(action, database, run, definition):
+        if action.name == hangs_in and not hung:
+            hung.append(action)
+            with database.transaction() as connection:
+                late = Lost("timeout", "it ran past its timeout of 1 s")
+                taken = delivery.move(flows.engine, connection, checkpoints.lock(connection, run.id), late)
+            delivery.dispatch(flows.engine, taken)
+            raise ProcessDeath
+        return perform(action, database, run, definition)
+
+    monkeypatch.setattr(bookkeeping, "perform", hang_once)
+    run = h.speedrun(flows.start(Strict(), key="one", debounce=1).id)
+    assert hung
+    assert (run.status, run.result, calls) == ("finished", "done", ["work", "a", "b"])
