@@ -66,9 +66,11 @@ class Handling:
         dropped = [mail for mail in rejected if row.id not in mail.used_by]
         for mail in dropped:
             mail.used_by.add(row.id)
-        skips = [e.kind for e in story.entries if (e.hook, e.outcome) == ("handler", "skipped")]
-        asked = skips.count("attempt") <= skips.count("operator")
-        gave_up = self._world.plans[row.flow].handlers[entry.detail].retry.then == "skip" or _is_ending(row)
+        handlers = self._world.plans[row.flow].handlers
+        skips = [e for e in story.entries if (e.hook, e.outcome) == ("handler", "skipped")]
+        kinds = [e.kind for e in skips if e.kind == "operator" or handlers[e.detail].retry.then != "skip"]
+        asked = kinds.count("attempt") <= kinds.count("operator")
+        gave_up = handlers[entry.detail].retry.then == "skip" or _is_ending(row)
         self._audit.expect(len(dropped) == 1 and (asked or gave_up), "handled once", row, "skipped", dropped)
 
     def changed(self, old, row, story, entries):
