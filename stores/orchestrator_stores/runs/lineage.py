@@ -40,9 +40,10 @@ def latest(connection: sa.Connection, found: Sequence[RunRow]) -> list[RunRow]:
     return best
 
 
-def count_restarts(connection: sa.Connection, run_id: str) -> int:
-    query = sa.select(sa.func.count()).where(history.c.run_id == run_id, history.c.outcome == "restarted")
-    return connection.execute(query).scalar_one()
+def restarts_of(connection: sa.Connection, run_id: str) -> list[str]:
+    """The ids of the runs that restart this one, oldest first."""
+    query = sa.select(history.c.detail).where(history.c.run_id == run_id, history.c.outcome == "restarted")
+    return list(connection.scalars(query.order_by(history.c.id)))
 
 
 def _precedence(run: RunRow) -> tuple[bool, bool, str]:
