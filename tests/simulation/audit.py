@@ -6,7 +6,7 @@ from datetime import timedelta
 from orchestrator.runtime.current import active_step
 from tests.simulation.branches import is_in_background, spawn_of, spawned
 from tests.simulation.handling import Handling
-from tests.simulation.records import ENDED, FOR_HANDLERS, KEYED, Mail, Story
+from tests.simulation.records import ENDED, FOR_HANDLERS, KEYED, NOT_BEGUN, Mail, Story
 from tests.simulation.tables import parsed
 
 _WAIVES_PAUSE = ("resumed", "skipped", "cancelled", "forced")
@@ -212,6 +212,7 @@ class Audit:
             if old.status == "running":
                 self._world.note("operator: during an attempt")
             story.counts[outcome, entry.visit] += 1
+            story.jumped_in |= outcome == "resumed" and bool(entry.detail) and old.phase in NOT_BEGUN
             story.expected_step = None
             story.paused_at = (
                 old.fence if outcome == "paused" else None if outcome in _WAIVES_PAUSE else story.paused_at

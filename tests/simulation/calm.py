@@ -69,7 +69,9 @@ def _wait_or_help(world, live):
 
 
 def _help(world, row):
-    if row.status == "paused":
+    if row.status == "paused" and "was first restarted as" in row.reason:
+        world.call("operator", lambda: world.flows.cancel(row.id))
+    elif row.status == "paused":
         world.call("operator", lambda: world.flows.resume(row.id))
     elif (name := next(iter(row.awaits))) in world.plans[row.flow].signals:
         moves.signal(world, row, name)

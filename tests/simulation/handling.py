@@ -38,6 +38,8 @@ class Handling:
             expect(story.cancelled_at in (None, call.fence) and not row.ending, "cancel", call, "runs in an ending run")
             expect(row.id not in call.mail.used_by, "handled once", call, "has", call.mail, "again")
             older = [mail for mail in self._unhandled(row) if _arrived_before(mail, call.mail, row)]
+            if story.jumped_in:  # its events come only once it has subscribed
+                older = [mail for mail in older if mail.name == "poke"]
             expect(not older, "handlers in order", call, "takes", call.mail, "before", older)
         elif call.hook != "cancel_if" and not _is_ending(row):
             # A message that commits between the claim and the first line is as late as one that commits after it.
@@ -123,6 +125,6 @@ def _is_ending(row):
 
 
 def _arrived_before(mail, other, row):
-    """A signal arrives with its commit. An event arrives when it is routed, to the runs that exist then."""
+    """A signal arrives with its commit. An event arrives when it is routed, to the runs that listen then."""
     arrived = mail.committed if mail.name == "poke" else row.id in mail.audience and mail.arrived
     return bool(arrived) and arrived <= other.began
