@@ -16,7 +16,6 @@ from orchestrator.runtime import restarts
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.transactions import viewing, writing
 from orchestrator_stores.columns import digest
-from orchestrator_stores.engine_state import CarriedSpawn
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import checkpoints, debounces, lineage, starts
 
@@ -77,16 +76,11 @@ def restart(
         # The lock keeps a second restart, and pruning, waiting. A caller's transaction may lock no run.
         if not unit.joined and checkpoints.lock(unit.connection, old.id) is None:
             raise not_found(old.id)
-        earlier = lineage.restarts_of(unit.connection, old.id)
-        token = digest("restart", old.id, str(len(earlier)), None)
+        token = digest("restart", old.id, str(len(lineage.restarts_of(unit.connection, old.id))), None)
         if check:
             check(unit.connection, old)
         attempted = bool(unit.latest(lambda connection: lineage.attempted(connection, [old])))
         fields = restarts.fields_after(old, definition, step and spec.name, attempted)
-        if earlier and _takes_over_children_to_undo(fields["restart"].carried):
-            raise InvalidTransition(
-                f"Run {old.id} has been restarted as run {earlier[-1]}, which may undo its children. Restart that one."
-            )
         # Of two restarts that cannot see each other, as in callers' transactions, the token lets one through.
         fields["id"] = validation.new_run_id()
         if not starts.add(unit.connection, token, fields["id"]):
@@ -95,8 +89,3 @@ def restart(
         run = insert_for_token(engine, unit, restarts.like(old, definition, state), fields, policy, token)
         checkpoints.record(unit.connection, restarts.notes(old, run, by))
     return run
-
-
-def _takes_over_children_to_undo(carried: CarriedSpawn | None) -> bool:
-    """Two runs that shared such children could both undo one, or count on one that the other has undone."""
-    return carried is not None and (bool(carried.group.undo) or carried.group.until is not None)

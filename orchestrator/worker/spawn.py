@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from datetime import datetime
+from itertools import pairwise
 from typing import Any
+
+import sqlalchemy as sa
 
 from orchestrator import validation
 from orchestrator.authoring.definition import NewRun
@@ -107,13 +110,33 @@ class Spawn:
 
         def read() -> list[tuple[RunRow, RunRow]]:
             with self._engine.database.connect() as connection:
+                undone = lineage.about_to_be_undone(connection, group.parent, group.visit)  # before their rows
                 children = lineage.children(connection, group.parent, group.visit)
+                for child in children:
+                    child.cleanup.compensated |= child.id in undone
                 latest = lineage.latest(connection, children)
+                undoes = self._result.undo or self._result.until or group.undo or group.until
+                if undoes and any(map(position.can_be_undone, latest)):
+                    self._require_first_restart(connection, group.parent)
                 unfinished = [run for run in latest if run.status is not Status.FINISHED]
                 self._attempted = lineage.attempted(connection, unfinished)
             return list(zip(children, latest, strict=True))
 
         return retry_during_outage(read)
+
+    def _require_first_restart(self, connection: sa.Connection, spawner_id: str) -> None:
+        """Two runs that shared a finished child could both undo it, or count on it after the other had undone it."""
+        earlier = self._parent.restart.earlier
+        line = [*(earlier.ids if earlier else ()), self._parent.id]
+        if spawner_id not in line:
+            return
+        for old, new in pairwise(line[line.index(spawner_id) :]):
+            ids = lineage.restarts_of(connection, old)
+            if ids and ids[0] != new:
+                raise RestartBlocked(
+                    f"Run {old} was first restarted as run {ids[0]}, which may undo its children. "
+                    "Cancel this run, and go on from that one."
+                )
 
     def _place(self) -> dict[str, Any]:
         parent, number = self._parent, len(self.children)

@@ -285,18 +285,3 @@ def test_a_restart_undoes_a_loser_that_finished_as_its_parent_was_forced_to_end(
     h.drain()
     assert h.speedrun(flows.restart(run.id).id).result == {"got": ["a"]}
     assert named(calls, "undo") == ["b"]
-
-
-@pytest.mark.parametrize("options", [{"undo": True}, {"until": 2}])
-def test_two_restarts_never_share_children_that_may_be_undone(h, flows, booking, parent, calls, options):
-    run = parent([booking(name="a"), booking(name="b", after=60)], **options)
-    h.drain()
-    flows.cancel(run.id, force=True)
-    first = flows.restart(run.id)
-    h.drain()
-    flows.cancel(first.id, force=True)
-    for step_name in (None, "fan"):
-        with pytest.raises(InvalidTransition, match=f"restarted as run {first.id}"):
-            flows.restart(run.id, step_name)
-    assert h.speedrun(flows.restart(first.id).id).result == {"got": ["a", "b"]}
-    assert named(calls, "book") == ["a", "b"]

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import sqlalchemy as sa
 
-from orchestrator_stores.db.schema import history, runs
-from orchestrator_stores.enums import Status
+from orchestrator_stores.db.schema import history, inbox, runs
+from orchestrator_stores.enums import InboxKind, Status
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs.rows import WITH_STATE, read_run
 
@@ -22,6 +22,12 @@ def _batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:
 def children(connection: sa.Connection, parent_id: str, visit: int) -> list[RunRow]:
     query = sa.select(*WITH_STATE).where(runs.c.parent_id == parent_id, runs.c.parent_visit == visit)
     return [read_run(row) for row in connection.execute(query.order_by(runs.c.child_no))]
+
+
+def about_to_be_undone(connection: sa.Connection, parent_id: str, visit: int) -> set[str]:
+    """The children of a spawn that have yet to get a request to undo them."""
+    query = sa.select(runs.c.id).join(inbox, inbox.c.run_id == runs.c.id).where(inbox.c.kind == InboxKind.UNDO.value)
+    return set(connection.scalars(query.where(runs.c.parent_id == parent_id, runs.c.parent_visit == visit)))
 
 
 def latest(connection: sa.Connection, found: Sequence[RunRow]) -> list[RunRow]:
