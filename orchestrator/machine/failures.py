@@ -5,7 +5,7 @@ from __future__ import annotations
 from orchestrator.authoring.options import Retry
 from orchestrator.machine import handlers, inputs, position
 from orchestrator.machine.builder import TransitionBuilder
-from orchestrator.machine.next_action import calls_handler, calls_no_code, may_be_reminding, pending_hook
+from orchestrator.machine.next_action import calls_handler, may_be_reminding, pending_hook, step_is_not_due
 from orchestrator_stores.engine_state import NEXT, End
 from orchestrator_stores.enums import HookName, LossKind, Outcome, Phase, Status
 
@@ -90,7 +90,7 @@ def lost(builder: TransitionBuilder, report: inputs.Lost) -> None:
         run.phase = Phase.REMIND
     hook = pending_hook(run)
     builder.record_attempt(Outcome(report.outcome), hook, error)
-    if calls_no_code(run):
+    if step_is_not_due(run, run.claimed_at or builder.now):
         kind = LossKind.CRASHED  # the step did not run late, so its Retry must not skip or end anything
     # The body may have begun, and is owed its on_exit. Where something could hold it back, that is asked again.
     if hook is None and spec and not (spec.opens or spec.skip_if or HookName.GUARD in spec.hooks):

@@ -42,6 +42,8 @@ def subscribe(builder: TransitionBuilder, topics: Mapping[str, list[str]]) -> No
 def interrupt_if_due(builder: TransitionBuilder, *, yielded: bool) -> None:
     """The last part of every decision. `yielded` is true once a worker has found that nothing else comes first."""
     run = builder.run
+    if not position.for_handlers(run):
+        run.control.skips_message = False
     if run.status not in (Status.READY, Status.WAITING) or not position.handler_is_due(run, builder.definition):
         return
     # What follows a lost attempt may be a pause, and a handler must not carry the run past that.
@@ -87,20 +89,20 @@ def listen_again(builder: TransitionBuilder) -> None:
 
 def found(builder: TransitionBuilder, message: InboxMessage) -> None:
     """Drop a message that was skipped. Any other is handled next, with its own handler's timeout."""
-    interrupted = builder.run.control.interrupted
-    if interrupted and interrupted.skipped:
+    if builder.run.control.skips_message:
+        builder.run.control.skips_message = False
         builder.record_attempt(Outcome.SKIPPED, HookName.HANDLER, detail=message.name)
         use(builder, message, f"The handler of {message.name!r} was skipped.", rejected=True)
         go_back(builder)
     else:
         interruptions.update(builder.run, name=message.name)
-        builder.ready()
+        builder.begin_now(Phase.HANDLE)
         builder.keeps_ticket = True
 
 
 def skip(builder: TransitionBuilder) -> None:
     """Give up the message in hand. A worker drops it, since the row does not say which one it is."""
-    interruptions.update(builder.run, skipped=True)
+    builder.run.control.skips_message = True
     builder.begin_now(Phase.HANDLE)
 
 

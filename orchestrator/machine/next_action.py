@@ -65,9 +65,13 @@ def may_be_reminding(run: RunRow, now: datetime) -> bool:
     return before_visit is None and _in_visit(run, None, now) is Code.RUN_REMINDER
 
 
-def calls_no_code(run: RunRow) -> bool:
-    """True if the row alone shows that its attempt calls none of the flow's code."""
-    return bool(_without_code(run)) or run.wait.reminder_skipped or _for_handler(run) is Bookkeeping.FIND_MESSAGE
+def step_is_not_due(run: RunRow, now: datetime) -> bool:
+    """True if the row alone shows that an attempt claimed at `now` is for neither the step's code nor a handler."""
+    if _without_code(run) or run.wait.reminder_skipped or _for_handler(run) is Bookkeeping.FIND_MESSAGE:
+        return True
+    if run.phase is Phase.HANDLE or _around_visit(run, None):
+        return False
+    return _in_visit(run, None, now) in (Code.EXPIRE_DEADLINE, Code.KEEP_WAITING)
 
 
 def calls_handler(run: RunRow) -> bool:
@@ -115,7 +119,7 @@ def _for_handler(run: RunRow) -> NextAction | None:
         )
     if not position.for_handlers(run):
         return Code.PREPARE
-    if interrupted.name is None or interrupted.skipped:
+    if interrupted.name is None or run.control.skips_message:
         return Bookkeeping.FIND_MESSAGE
     return Code.RUN_HANDLER
 

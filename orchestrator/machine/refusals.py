@@ -59,8 +59,11 @@ def refusal(run: RunRow, action: Action, spec: StepSpec | None) -> str | None:
 
 def is_at_failed_handler(run: RunRow) -> bool:
     """True if it is a handler that holds the run up. Otherwise a skip or a wake is meant for its step."""
-    stopped = run.attempts.failures or run.control.paused_from is PausedFrom.ATTEMPT or position.is_paused_for_code(run)
-    return bool(run.control.interrupted and position.for_handlers(run) and stopped)
+    interrupted = run.control.interrupted
+    if interrupted is None or not position.for_handlers(run):
+        return False
+    failed = run.attempts.failures or run.control.paused_from is PausedFrom.ATTEMPT
+    return bool(failed and interrupted.name) or position.is_paused_for_code(run)
 
 
 def phase_to_skip(run: RunRow) -> Phase:

@@ -132,7 +132,6 @@ class Interrupted(Record):
     lost: LossKind | None
     error_type: str | None
     name: str | None = None
-    skipped: bool = False
 
 
 class Overrides(Record):
@@ -224,6 +223,7 @@ class ControlState:
     held: bool = False  # a child over its parent's limit
     interrupted: Interrupted | None = None
     unprepared: bool = False  # it goes through `Phase.PREPARE` before it begins
+    skips_message: bool = False  # the oldest message for a handler is to be dropped
 
 
 @dataclass(slots=True)

@@ -223,3 +223,20 @@ def test_a_process_without_the_code_leaves_the_next_step_to_a_worker():
     machine.definition = definition
     assert machine.next_action() is Bookkeeping.CONTINUE
     assert machine.apply(inputs.NoCodeDue()).position == "ready at approve, OPEN_WAIT"
+
+
+@pytest.mark.parametrize("then", ["skip", "fail"])
+def test_a_timeout_at_a_deadline_does_not_put_the_steps_retry_in_place_of_on_deadline(then):
+    class Approval(Flow):
+        @step(wait_for="ok", deadline=100, on_deadline="refuse", retry=Retry(max_retries=0, then=then))
+        def approve(self, ctx): ...
+
+        @step
+        def pay(self, ctx): ...
+
+        @step(branch=True)
+        def refuse(self, ctx): ...
+
+    machine = Machine(Approval).apply(inputs.Opened(START + timedelta(seconds=100), {}), TIMEOUT)
+    assert machine.next_action() is Code.EXPIRE_DEADLINE
+    assert machine.apply(inputs.Expired()).position == "ready at refuse, TICK"

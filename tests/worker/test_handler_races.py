@@ -365,3 +365,67 @@ def test_a_steps_retry_does_not_judge_a_timeout_in_which_no_code_ran(h, flows, c
     run = h.speedrun(flows.start(Strict(), key="one", debounce=1).id)
     assert hung
     assert (run.status, run.result, calls) == ("finished", "done", ["work", "a", "b"])
+
+
+@pytest.mark.parametrize("then", ["skip", "resume"])
+def test_a_skipped_message_stays_skipped_when_the_step_is_left_too(h, flows, calls, then):
+    @flows.register
+    class Refunds(Flow):
+        @step(delay=DAY)
+        def one(self, ctx): ...
+
+        @step(delay=DAY)
+        def two(self, ctx): ...
+
+        @on("refund", retry=Retry(max_retries=0))
+        def refund(self, ctx):
+            calls.append(ctx.signal.payload)
+            if len(calls) == 1:
+                raise ValueError
+
+    run = flows.start(Refunds())
+    flows.signal(run.id, "refund", "skipped")
+    flows.signal(run.id, "refund", "next")
+    h.drain()
+    flows.skip(run.id)
+    if then == "skip":
+        flows.skip(run.id)
+    else:
+        flows.pause(run.id)
+        flows.resume(run.id, "two")
+    h.drain()
+    assert (flows.get(run.id).step, calls) == ("two", ["skipped", "next"])
+
+
+@pytest.mark.parametrize("operator_skips", [False, True])
+def test_a_failure_to_read_the_keys_again_is_no_failure_of_a_handler(h, flows, calls, operator_skips):
+    errors = []
+
+    @flows.register
+    class Meter(Flow):
+        number: int = 0
+
+        def cancel_if(self, ctx):
+            if errors:
+                raise errors.pop()
+
+        @step(delay=DAY, retry=Retry(delay=5))
+        def one(self, ctx): ...
+
+        @on(Event("read", key=lambda flow: flow.number), retry=Retry(max_retries=1, delay=1, then="skip"))
+        def read(self, ctx):
+            calls.append(ctx.attempt)
+            if len(calls) == 1:
+                raise ValueError
+
+    run = flows.start(Meter())
+    h.drain()
+    errors.append(ValueError())
+    flows.patch(run.id, {"number": 0})
+    h.drain()
+    assert not errors
+    flows.publish("read", key=0)
+    if operator_skips:
+        flows.skip(run.id)
+    h.advance(100)
+    assert calls == [1, 2]

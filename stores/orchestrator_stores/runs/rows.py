@@ -35,6 +35,7 @@ _STORED_AS = {
 # 0.1.0 would drop these keys from `memo`.
 _IN_MEMO2 = (
     *("maybe_entered", "topics", "handled", "handler_topics", "handlers_closed", "interrupted", "unprepared"),
+    "skips_message",
     *("undoes_children", "unplanned_before", "finalized", "background", "branch", "debounce"),
     *(field.name for field in dataclasses.fields(GROUPS["restart"])),
 )
