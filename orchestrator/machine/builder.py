@@ -169,7 +169,7 @@ class TransitionBuilder(BaseBuilder):
         if move is None and group.released < group.total:
             run.related.child_group = children.released(group)
             self.out.release = range(group.released, run.related.child_group.released) or self.out.release
-        self.wait(alarm, children.waiting_reason(group))
+        self.wait(alarm, children.waiting_reason(group, leaving=move is not None))
 
     def after_hook(self, hook: HookName) -> None:
         """Go on after a hook that was done, skipped or given up."""

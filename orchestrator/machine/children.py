@@ -117,12 +117,13 @@ def failure_of(group: ChildGroup) -> str | None:
     return f"{group.until} of {group.total} children had to finish, and {group.failed} cannot. {group.failure}"
 
 
-def waiting_reason(group: ChildGroup) -> str:
+def waiting_reason(group: ChildGroup, *, leaving: bool = False) -> str:
+    """A run that is `leaving` its step waits for all of its children to end, even in a race."""
     live = group.total - group.ended
     reason = f"Waiting for {live} of {group.total} children."
     if group.visit == NO_VISIT:
         reason = f"Waiting for children that have lost a race or are being undone ({live} left)."
-    elif group.until is not None:
+    elif group.until is not None and not leaving:
         reason = f"Waiting for the first {group.until - len(group.winners or ())} of {live} children."
     if not group.stuck:
         return reason

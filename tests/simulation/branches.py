@@ -59,6 +59,8 @@ def read_results(world, call, ctx):
 def _left_early(story, visit):
     """True if anything but its children may have ended the visit."""
     entries = [entry for entry in story.entries if entry.visit == visit]
+    if any((entry.hook, entry.outcome) == ("cancel_if", "skipped") for entry in entries):  # its retries ran out
+        return True
     return any(entry.kind == "operator" or entry.hook in ("deadline", "handler", "after") for entry in entries)
 
 

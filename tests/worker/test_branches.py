@@ -285,3 +285,10 @@ def test_a_restart_undoes_a_loser_that_finished_as_its_parent_was_forced_to_end(
     h.drain()
     assert h.speedrun(flows.restart(run.id).id).result == {"got": ["a"]}
     assert named(calls, "undo") == ["b"]
+
+
+def test_a_race_that_is_left_says_that_it_waits_for_all_of_its_children(h, flows, booking, parent):
+    run = parent([booking(name=name, after=60) for name in "abc"], until=2)
+    h.drain()
+    assert flows.get(run.id).reason == "Waiting for the first 2 of 3 children."
+    assert flows.skip(run.id).reason == "Waiting for 3 of 3 children."
