@@ -143,6 +143,22 @@ def test_a_start_does_not_join_a_run_whose_cancel_is_on_its_way(
     assert edits(calls) == ([2, 3] if how == "replace" else [3])
 
 
+def test_a_run_whose_cancel_is_on_its_way_does_not_begin_with_an_outdated_start(
+    each, flows, index, calls, callers_session, monkeypatch
+):
+    for edit in (1, 2):
+        doomed = flows.start(index(edit=edit), key="doc", debounce=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(delivery, "deliver", lambda *args, **options: None)
+        patch.setattr(delivery, "catch_up", lambda *args: 0)
+        flows.cancel(doomed.id, session=callers_session)
+        callers_session.commit()
+        flows.start(index(edit=3), key="doc", debounce=1)
+        each.advance(2)
+    each.advance(300)
+    assert (flows.get(doomed.id).status, edits(calls)) == ("cancelled", [3])
+
+
 def test_a_debounced_start_does_not_replace_a_run_that_waits_for_the_key(h, flows, index, calls):
     flows.start(index(edit=1), key="doc")
     h.drain()
