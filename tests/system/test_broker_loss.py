@@ -67,14 +67,19 @@ def test_a_queued_run_that_is_cancelled_while_workers_are_down_runs_no_step(site
     assert (site.flows.get(cancelled).status, site.began(cancelled)) == ("cancelled", [])
 
 
-def test_lost_messages_are_found_while_the_worker_never_has_a_free_slot(site, redis_server):
-    lost = [site.start(shop.Hold(), priority=priority) for priority in (None, 3)]
-    redis_server.flush()
-    worker = site.start_worker(concurrency=1, wait=False)
+def test_lost_messages_are_found_while_the_worker_never_has_a_free_slot(site, monkeypatch):
+    # It is busy first. A worker that has just started is idle, and would simply take the overdue runs.
+    worker = site.start_worker(concurrency=1)
+    site.wait_for_step(site.start(shop.Hold(gate="go")), "hold")
+    with monkeypatch.context() as patch:
+        patch.setattr(site.flows.engine.environment.sender, "send_promptly", lambda messages: None)
+        lost = [site.start(shop.Hold(), priority=priority) for priority in (None, 3)]
+    site.flows.start_many([shop.Hold(seconds=0.3)] * 10, priority=3)
+    site.open("go")
 
     def keep_it_busy():
         if len(site.flows.runs(status="ready")) < 12:
-            site.flows.start_many([shop.Hold(seconds=0.1)] * 5, priority=3)
+            site.flows.start_many([shop.Hold(seconds=0.3)] * 5, priority=3)
         return all(site.flows.get(run).status == "finished" for run in lost[:1])
 
     rig.eventually(keep_it_busy, interval=0.1)
