@@ -50,8 +50,11 @@ class HandOff:
     def _may_go_on(self, definition: Definition) -> bool:
         if not self._engine.environment.hands_off(definition.express) or not self._received.may_hand_off():
             return False
-        # The time limit is counted from the message's start, and must not cut a later attempt much shorter.
-        return time.monotonic() - self.began < min(BUDGET, (self._claimant.timeout or 100) / 100)
+        budget = BUDGET
+        if self._claimant.timeout:
+            # The time limit is counted from the message's start, and must not cut a later attempt much shorter.
+            budget = min(budget, self._claimant.timeout / 100)
+        return time.monotonic() - self.began < budget
 
     def _place_message(self, run: RunRow, goes_on_here: bool) -> None:
         """A run's next message takes the place of its last in the window, until the run has had its turn."""
