@@ -105,7 +105,8 @@ def test_free_slots_follow_a_pool_that_has_grown_or_may(flows, autoscaler, free)
     assert Worker(controller).free_slots() == free
 
 
-def test_an_express_step_is_never_claimed_before_its_task_came(flows, h):
+def test_an_express_step_is_never_claimed_before_its_task_came(flows, h, monkeypatch):
+    monkeypatch.setattr("orchestrator.worker.handoff.BUDGET", 60)
     claims = []
 
     @flows.register
