@@ -11,7 +11,6 @@ from orchestrator.client.reading import as_left
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import InvalidInput
 from orchestrator.machine import position
-from orchestrator.machine.inbox import cancels
 from orchestrator.runtime import delivery
 from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.transactions import UnitOfWork
@@ -63,7 +62,7 @@ class Debouncing:
         if stored.run_id == run.id:
             return None
         # The messages before the run, so that a cancel is not missed as it moves from one to the other.
-        doomed = unit.latest(lambda connection: any(map(cancels, inbox.undelivered(connection, stored.run_id))))
+        doomed = unit.latest(lambda connection: delivery.cancel_is_on_its_way(connection, stored.run_id))
         waiting = None if doomed else as_left(engine, unit, stored.run_id)
         if waiting is None or not _will_begin(waiting):
             debounces.save(unit.connection, mine)

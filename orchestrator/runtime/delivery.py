@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from orchestrator.machine import position
 from orchestrator.machine.decide import decide
-from orchestrator.machine.inbox import answers_for_pruned_run, needs_state
+from orchestrator.machine.inbox import answers_for_pruned_run, cancels, needs_state
 from orchestrator.machine.inputs import Delivered, Input
 from orchestrator.machine.payloads import TicketRelease
 from orchestrator.runtime import publishing
@@ -100,6 +100,11 @@ def _postpone(engine: Engine, run_id: str) -> bool:
     except Exception:
         return False
     return True
+
+
+def cancel_is_on_its_way(connection: sa.Connection, run_id: str) -> bool:
+    """True if a cancel has been committed for the run, and not yet delivered."""
+    return any(map(cancels, inbox.undelivered(connection, run_id)))
 
 
 def read_messages(

@@ -8,8 +8,8 @@ from typing import assert_never
 from orchestrator.authoring.definition import Definition
 from orchestrator.errors import StepTimeout
 from orchestrator.machine import inputs, position
-from orchestrator.machine.inbox import cancels
 from orchestrator.machine.next_action import Bookkeeping, pending_hook
+from orchestrator.runtime import delivery
 from orchestrator.runtime.faults import error_info
 from orchestrator.worker import compensation
 from orchestrator_stores.application import schema_maps
@@ -77,7 +77,7 @@ def _end_debounce(database: Database, run: RunRow) -> inputs.AttemptReport:
     now = database.estimate()
     with database.connect() as connection:
         latest = debounces.of_run(connection, run.id)
-        if latest is None and any(map(cancels, inbox.undelivered(connection, run.id))):
+        if latest is None and delivery.cancel_is_on_its_way(connection, run.id):
             # A later start has made the next run, so this one has only its first start's state to begin with.
             return inputs.StartsGoOn(now + timedelta(seconds=1))
     if latest is None:  # an attempt that was lost has taken it

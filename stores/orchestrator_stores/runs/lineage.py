@@ -25,7 +25,7 @@ def children(connection: sa.Connection, parent_id: str, visit: int) -> list[RunR
 
 
 def about_to_be_undone(connection: sa.Connection, parent_id: str, visit: int) -> set[str]:
-    """The children of a spawn that have yet to get a request to undo them."""
+    """The children of a spawn for which a request to undo them is committed, and not yet delivered."""
     query = sa.select(runs.c.id).join(inbox, inbox.c.run_id == runs.c.id).where(inbox.c.kind == InboxKind.UNDO.value)
     return set(connection.scalars(query.where(runs.c.parent_id == parent_id, runs.c.parent_visit == visit)))
 
