@@ -1,6 +1,7 @@
 """Follows every commit, call and message, and checks what must hold at that very moment."""
 
 import collections
+import math
 from datetime import timedelta
 
 from orchestrator.runtime.current import active_step
@@ -212,7 +213,8 @@ class Audit:
             if old.status == "running":
                 self._world.note("operator: during an attempt")
             story.counts[outcome, entry.visit] += 1
-            story.jumped_in |= outcome == "resumed" and bool(entry.detail) and old.phase in NOT_BEGUN
+            if outcome == "resumed" and entry.detail and old.phase in NOT_BEGUN:
+                story.listens_from = math.inf
             story.expected_step = None
             story.paused_at = (
                 old.fence if outcome == "paused" else None if outcome in _WAIVES_PAUSE else story.paused_at

@@ -38,8 +38,7 @@ class Handling:
             expect(story.cancelled_at in (None, call.fence) and not row.ending, "cancel", call, "runs in an ending run")
             expect(row.id not in call.mail.used_by, "handled once", call, "has", call.mail, "again")
             older = [mail for mail in self._unhandled(row) if _arrived_before(mail, call.mail, row)]
-            if story.jumped_in:  # its events come only once it has subscribed
-                older = [mail for mail in older if mail.name == "poke"]
+            older = [mail for mail in older if mail.name == "poke" or mail.began >= story.listens_from]
             expect(not older, "handlers in order", call, "takes", call.mail, "before", older)
         elif call.hook != "cancel_if" and not _is_ending(row):
             # A message that commits between the claim and the first line is as late as one that commits after it.
@@ -72,10 +71,13 @@ class Handling:
         skips = [e for e in story.entries if (e.hook, e.outcome) == ("handler", "skipped")]
         kinds = [e.kind for e in skips if e.kind == "operator" or handlers[e.detail].retry.then != "skip"]
         asked = kinds.count("attempt") <= kinds.count("operator")
-        gave_up = handlers[entry.detail].retry.then == "skip" or _is_ending(row)
+        then = handlers[entry.detail].retry.then
+        gave_up = then == "skip" or (then != "pause" and _is_ending(row))
         self._audit.expect(len(dropped) == 1 and (asked or gave_up), "handled once", row, "skipped", dropped)
 
     def changed(self, old, row, story, entries):
+        if row.handler_topics:
+            story.listens_from = min(story.listens_from, self._audit.commits)
         if old.phase == "handler" and row.phase != "handler" and old.status == "running" and _has_just_failed(story):
             story.interrupted, story.handlers_closed = None, True  # its retries have run out
         if row.phase == "handler" and old.phase != "handler":

@@ -102,7 +102,7 @@ class Story:
     claims: dict[int, int] = field(default_factory=dict)  # the audit's count of commits at the claim of each fence
     for_handlers: list[Mail] = field(default_factory=list)
     handlers_closed: bool = False
-    jumped_in: bool = False  # an operator sent it to a step before it had begun
+    listens_from: float = 0  # the audit's count of commits when it subscribed, if it was sent to a step before that
     interrupted: Any = None  # the row at rest before its handlers, while only they have acted
     winners: dict[int, set] = field(default_factory=dict)  # by a race's visit: the sets that fit all that steps read
     continues: str | None = None  # the run that it restarts

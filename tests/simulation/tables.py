@@ -23,7 +23,7 @@ _RUN = (
     *("backlog", "worker", "parent_id", "parent_visit", "run_key", "child_no", "attempt", "state", "memo", *_TIMES),
 )
 _ENTRY = ("id", "run_id", "kind", "step", "visit", "outcome", "hook", "detail", "output")
-_MEMO = dict.fromkeys(("listening", "subscribed", "held", "origin", "then", "ending"))
+_MEMO = dict.fromkeys(("listening", "subscribed", "held", "origin", "then", "ending", "handler_topics"))
 
 
 class Row(SimpleNamespace):
