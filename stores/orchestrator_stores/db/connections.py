@@ -92,7 +92,6 @@ def make_engine(target: Target, ping_after: float) -> sa.Engine:
     sa.event.listen(engine, "handle_error", drop_connections_that_refuse_writes)
     if backend == "sqlite":
         sa.event.listen(engine, "connect", _prepare_sqlite)
-        sa.event.listen(engine, "savepoint", _begin_before_savepoint)
         if lent is not None:
             _share_pool_listeners(lent, engine)
         return engine
@@ -157,7 +156,7 @@ def sqlite_has_begun(connection: sa.Connection) -> bool:
     return bool(raw.in_transaction)
 
 
-def _begin_before_savepoint(connection: sa.Connection, _: str) -> None:
-    # Outside a transaction, SQLite commits when the savepoint is released.
+def begin_before_savepoint(connection: sa.Connection, _: str) -> None:
+    """A listener for SQLite, which commits when a savepoint is released outside a transaction."""
     if not sqlite_has_begun(connection):
         connection.exec_driver_sql("BEGIN IMMEDIATE")

@@ -17,7 +17,15 @@ import sqlalchemy as sa
 
 from orchestrator_stores.columns import MYSQL, ServerTime
 from orchestrator_stores.db import health, migrate
-from orchestrator_stores.db.connections import PING_AFTER_IDLE, Target, limit_of, make_engine, shown, url_of
+from orchestrator_stores.db.connections import (
+    PING_AFTER_IDLE,
+    Target,
+    begin_before_savepoint,
+    limit_of,
+    make_engine,
+    shown,
+    url_of,
+)
 from orchestrator_stores.db.direct import first_row
 from orchestrator_stores.db.notifications import Notifications
 from orchestrator_stores.db.outages import cause_of, is_outage
@@ -122,9 +130,12 @@ class Database:
         It waits until the process has a connection to spare, and its statements may take any time.
         """
         if self.is_sqlite:
-            return self.checkout()
-        connection = self._checkout_in_slot(for_step=True)
-        health.allow_slow_statements(connection, name)
+            connection = self.checkout()
+            # On the engine, any listener would slow down every statement.
+            sa.event.listen(connection, "savepoint", begin_before_savepoint)
+        else:
+            connection = self._checkout_in_slot(for_step=True)
+            health.allow_slow_statements(connection, name)
         return connection
 
     def _checkout_in_slot(self, *, for_step: bool) -> sa.Connection:
