@@ -21,7 +21,7 @@ from orchestrator.validation import whole
 from orchestrator_stores.columns import digest
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.messages import inbox
-from orchestrator_stores.records import NO_VISIT, InboxMessage, RunRow
+from orchestrator_stores.records import NO_VISIT, InboxMessage, RunRow, Transition
 from orchestrator_stores.runs import checkpoints
 
 
@@ -145,6 +145,7 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
                 raise _already_answered(run)
             _check_taken(engine, run, name, visit, message.visit)
         if transition := delivery.read_messages(engine, unit.connection, run)[0]:
+            _check_kept(transition, name, message_id)
             unit.after_commit(lambda: delivery.dispatch(engine, transition))
     return message_id
 
@@ -188,6 +189,13 @@ def _visit_for(engine: Engine, run: RunRow, awaited: Signal, asked: int | None) 
         visit = NO_VISIT
     _check_taken(engine, run, awaited.name, asked, visit)
     return visit
+
+
+def _check_kept(transition: Transition, name: str, message_id: int) -> None:
+    """Older messages are delivered with a signal. One of them, such as a cancel, may have moved the run on."""
+    delivered = any(message.id == message_id for message in transition.received)
+    if delivered and message_id not in transition.kept:
+        raise StaleSignal(f"Run {transition.run.id} moved on just before {name!r} reached it. Read the run again.")
 
 
 def _check_taken(engine: Engine, run: RunRow, name: str, asked: int | None, bound: int | None) -> None:

@@ -8,7 +8,8 @@ from sqlalchemy.orm import Session
 
 from orchestrator import Flow, step
 from orchestrator.client import actions, bulk_actions
-from orchestrator.errors import DuplicateRun, InvalidTransition, RunNotFound
+from orchestrator.errors import DuplicateRun, InvalidTransition, RunNotFound, StaleSignal
+from orchestrator.runtime import delivery
 from orchestrator_stores.runs import checkpoints
 
 only = lambda *kinds: pytest.mark.parametrize("kind", kinds)  # noqa: E731
@@ -29,6 +30,22 @@ def test_an_action_takes_effect_with_the_commit_and_not_without_it(flows, shop, 
         end()
         assert shop.status(run) == expected
     assert [entry.by for entry in flows.history(run.id) if entry.kind == "operator"] == ["clerk"]
+
+
+@pytest.mark.parametrize("dedupe", [None, "evt_1"])
+@pytest.mark.parametrize(("action", "after"), [("cancel", "cancelled"), ("skip", "finished")])
+def test_a_signal_behind_an_undelivered_action_is_refused(flows, h, shop, session, monkeypatch, action, after, dedupe):
+    run = shop.waiting()
+    with monkeypatch.context() as patch:
+        patch.setattr(delivery, "deliver", lambda *arguments: None)  # its caller dies after the commit
+        getattr(flows, action)(run.id, session=session)
+        session.commit()
+    for _ in range(2):
+        with pytest.raises(StaleSignal, match="moved on just before 'paid'"):
+            flows.signal(run.id, "paid", dedupe=dedupe)
+    h.advance(60)
+    assert shop.status(run) == after
+    assert [entry for entry in flows.history(run.id) if entry.kind == "signal"] == []
 
 
 def test_a_run_that_is_started_and_cancelled_in_one_transaction_never_runs(flows, h, shop, session):
