@@ -49,8 +49,11 @@ class Worker:
         return self._slots() * (1 + int(self._controller.prefetch_multiplier or 4))
 
     def _slots(self) -> int:
-        autoscaler = getattr(self._controller, "autoscaler", None)
-        slots = autoscaler.max_concurrency if autoscaler else self._controller.pool.num_processes
+        autoscaler, pool = getattr(self._controller, "autoscaler", None), self._controller.pool
+        try:
+            slots = autoscaler.max_concurrency if autoscaler else pool.num_processes
+        except AttributeError:  # a prefork pool has not started, or has stopped
+            slots = pool.limit
         return int(slots or 1)
 
     def accepted(self) -> int:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import sqlalchemy as sa
 from celery import Celery
+from celery.concurrency import prefork
 
 from orchestrator import Event, Flow, Orchestrator, step
 from orchestrator.client import actions
@@ -103,6 +104,13 @@ def test_free_slots_follow_a_pool_that_has_grown_or_may(flows, autoscaler, free)
     controller = SimpleNamespace(hostname="elastic", app=flows.app, pool=pool, autoscaler=autoscaler)
 
     assert Worker(controller).free_slots() == free
+
+
+def test_a_heartbeat_can_describe_a_worker_whose_pool_is_not_running(flows):
+    controller = SimpleNamespace(hostname="leaving", app=flows.app, pool=prefork.TaskPool(3), prefetch_multiplier=4)
+    worker = Worker(controller)
+
+    assert (worker.capacity(), worker.free_slots(), worker.task_ids(), worker.kill_grace()) == (15, 3, [], 0)
 
 
 def test_an_express_step_is_never_claimed_before_its_task_came(flows, h, monkeypatch):
