@@ -14,7 +14,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator_stores.columns import ServerTime
 from orchestrator_stores.db.database import Database, ensure_row
 from orchestrator_stores.db.schema import limits, runs, tickets
 from orchestrator_stores.enums import InboxKind
@@ -104,7 +103,7 @@ def _lock(connection: sa.Connection, name: str | None) -> Bucket | None:
 def _time(database: Database, connection: sa.Connection) -> datetime:
     """A start is timed under the bucket's lock by the database itself. A busy worker's estimate would free it early."""
     if not database.clock:
-        database.set_time(connection.execute(sa.select(ServerTime())).scalar_one())
+        database.read_time(connection)
     return database.estimate()
 
 

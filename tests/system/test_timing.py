@@ -80,6 +80,21 @@ def test_a_near_delay_is_a_countdown_and_a_far_one_holds_no_message(make_site, r
     assert (site.sends(remote.id), site.began(remote.id)) == (0, [])
 
 
+def test_a_slow_answer_to_a_claim_cuts_no_wait_short(make_site, redis_server, postgres_url):
+    site = make_site(redis_server, postgres_url, settings={**QUICK, "horizon": 0.5})
+    with site.sql.begin() as connection:
+        connection.exec_driver_sql(
+            "CREATE FUNCTION stall() RETURNS trigger AS 'BEGIN PERFORM pg_sleep(1); RETURN NULL; END' LANGUAGE plpgsql;"
+            "CREATE TRIGGER stall AFTER UPDATE ON orchestrator_runs FOR EACH ROW "
+            "WHEN (OLD.status = 'ready' AND NEW.status = 'running' AND NEW.step = 'plan') EXECUTE FUNCTION stall()"
+        )
+    site.start_worker()
+
+    planned, reminded = site.notes(site.wait_for(site.start(shop.Later(seconds=1.5))).id)
+
+    assert reminded.at >= planned.at + 1.5
+
+
 @pytest.mark.full_size
 def test_a_sleep_longer_than_the_visibility_timeout_wakes_once_and_never_early(make_site, redis_server, postgres_url):
     visibility, seconds = (5, 60) if FULL else (1, 6)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -39,6 +39,14 @@ _CLOCK_TRUSTED_FOR = 30.0
 _IDLE_SECONDS = 15
 _KEPT_FOR = 0.2
 _RELEASE_SLOT = "orchestrator.release_slot"
+
+
+class _Reading(NamedTuple):
+    """The database's time, as it was at some moment between the question and the answer, by `time.monotonic`."""
+
+    time: datetime
+    asked: float
+    answered: float
 
 
 class Database:
@@ -71,7 +79,7 @@ class Database:
         self._gate = threading.RLock()
         self._slots = Slots(max_connections or limit_of(target) or DEFAULT_LIMIT)
         self._checked = False
-        self._reading: tuple[datetime, float] | None = None
+        self._reading: _Reading | None = None
         self._keeps_one = self.is_postgres and self._slots.limit >= 10
         self._kept: sa.Connection | None = None
         self._kept_lock, self._kept_until = threading.Lock(), 0.0
@@ -226,9 +234,9 @@ class Database:
         """The database's time, carried forward from its last reading. It lags a little, and never leads."""
         if self.clock:
             return self.clock()
-        if self._reading is None or time.monotonic() - self._reading[1] > _CLOCK_TRUSTED_FOR:
+        if self._reading is None or time.monotonic() - self._reading.answered > _CLOCK_TRUSTED_FOR:
             with self.connect() as connection:
-                self.set_time(connection.execute(sa.select(ServerTime())).scalar_one())
+                self.read_time(connection)
         return self.estimate()
 
     def ping(self) -> None:
@@ -240,11 +248,20 @@ class Database:
         """Like `now`, but never asks the database, so it works through an outage."""
         if self.clock or self._reading is None:
             return (self.clock or _system_time)()
-        then, taken = self._reading
-        return then + timedelta(seconds=time.monotonic() - taken)
+        return self._reading.time + timedelta(seconds=time.monotonic() - self._reading.answered)
 
-    def set_time(self, reading: datetime) -> None:
-        self._reading = (reading, time.monotonic())
+    def lag(self) -> timedelta:
+        """The most that `estimate` can be behind the database's clock."""
+        reading = None if self.clock else self._reading
+        return timedelta(seconds=reading.answered - reading.asked if reading else 0)
+
+    def read_time(self, connection: sa.Connection) -> None:
+        asked = time.monotonic()
+        self.set_time(connection.execute(sa.select(ServerTime())).scalar_one(), asked)
+
+    def set_time(self, reading: datetime, asked: float) -> None:
+        """Take the time from a statement that was sent at `asked`, by `time.monotonic`."""
+        self._reading = _Reading(reading, asked, time.monotonic())
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -99,6 +100,7 @@ def claim(database: Database, run_id: str, fence: int, claimant: Claimant) -> tu
     The run is None when the message is stale, doubled or early.
     """
     values: dict[str, Any] = {"run": run_id, "old_fence": fence, **claimant.values()}
+    asked = time.monotonic()
     if database.is_postgres and not database.clock:
         row = database.first_row(_for_message(True, True), values)
     else:
@@ -111,7 +113,7 @@ def claim(database: Database, run_id: str, fence: int, claimant: Claimant) -> tu
         return None, False
     run = read_run(row[:-1])
     if run.claimed_at:
-        database.set_time(run.claimed_at)
+        database.set_time(run.claimed_at, asked)
     return run, row[-1] is not None
 
 

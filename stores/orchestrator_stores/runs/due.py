@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -69,9 +70,10 @@ def survey(database: Database, queues: Collection[str] | None, *, now: datetime,
         *sent,
     )
     with database.connect() as connection:
-        time, timer, running, message, event, erasing, *resends = connection.execute(query).one()
-    if time:
-        database.set_time(time)
+        asked = time.monotonic()
+        reading, timer, running, message, event, erasing, *resends = connection.execute(query).one()
+    if reading:
+        database.set_time(reading, asked)
     return Survey(
         first_timer=timer,
         overdue=any(at and at <= now for at in resends),
