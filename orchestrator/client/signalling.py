@@ -35,6 +35,10 @@ class _Sending:
     asked: bool
 
 
+class _Overtaken(Exception):
+    """An older message, such as a cancel, moved the run on as it was delivered with the signal."""
+
+
 class Sent(NamedTuple):
     """The run that took a signal. `message_id` is None if its `dedupe` had been sent before."""
 
@@ -91,6 +95,9 @@ def send(
     while True:
         try:
             return Sent(run_id, _signal(engine, run_id, sending, visit, answers), sending.token)
+        except _Overtaken:
+            delivery.deliver(engine, [run_id])  # that delivery was rolled back with the signal
+            raise StaleSignal(f"Run {run_id} moved on just before {name!r} reached it. Read the run again.") from None
         except UnknownSignal:
             if not (child := _relayed_to(engine, run_id, name, visit)):
                 raise
@@ -145,7 +152,8 @@ def _signal(engine: Engine, run_id: str, sending: _Sending, visit: int | None, a
                 raise _already_answered(run)
             _check_taken(engine, run, name, visit, message.visit)
         if transition := delivery.read_messages(engine, unit.connection, run)[0]:
-            _check_kept(transition, name, message_id)
+            if _is_overtaken(transition, name, message_id, visit):
+                raise _Overtaken
             unit.after_commit(lambda: delivery.dispatch(engine, transition))
     return message_id
 
@@ -191,11 +199,12 @@ def _visit_for(engine: Engine, run: RunRow, awaited: Signal, asked: int | None) 
     return visit
 
 
-def _check_kept(transition: Transition, name: str, message_id: int) -> None:
-    """Older messages are delivered with a signal. One of them, such as a cancel, may have moved the run on."""
+def _is_overtaken(transition: Transition, name: str, message_id: int, asked: int | None) -> bool:
+    run = transition.run
+    if asked not in (None, run.visit):
+        return True
     delivered = any(message.id == message_id for message in transition.received)
-    if delivered and message_id not in transition.kept:
-        raise StaleSignal(f"Run {transition.run.id} moved on just before {name!r} reached it. Read the run again.")
+    return delivered and not (message_id in transition.kept and name in run.wait.unread)
 
 
 def _check_taken(engine: Engine, run: RunRow, name: str, asked: int | None, bound: int | None) -> None:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy.orm import Session
 
-from orchestrator import Flow, step
+from orchestrator import Flow, Signal, step
 from orchestrator.client import actions, bulk_actions
 from orchestrator.errors import DuplicateRun, InvalidTransition, RunNotFound, StaleSignal
 from orchestrator.runtime import delivery
@@ -32,20 +32,47 @@ def test_an_action_takes_effect_with_the_commit_and_not_without_it(flows, shop, 
     assert [entry.by for entry in flows.history(run.id) if entry.kind == "operator"] == ["clerk"]
 
 
+@pytest.fixture
+def leave_undelivered(flows, session, monkeypatch):
+    def leave(action, run):
+        with monkeypatch.context() as patch:
+            patch.setattr(delivery, "deliver", lambda *arguments: None)  # its caller dies after the commit
+            getattr(flows, action)(run.id, session=session)
+            session.commit()
+
+    return leave
+
+
 @pytest.mark.parametrize("dedupe", [None, "evt_1"])
 @pytest.mark.parametrize(("action", "after"), [("cancel", "cancelled"), ("skip", "finished")])
-def test_a_signal_behind_an_undelivered_action_is_refused(flows, h, shop, session, monkeypatch, action, after, dedupe):
+def test_a_signal_behind_an_undelivered_action_is_refused(flows, shop, leave_undelivered, action, after, dedupe):
     run = shop.waiting()
-    with monkeypatch.context() as patch:
-        patch.setattr(delivery, "deliver", lambda *arguments: None)  # its caller dies after the commit
-        getattr(flows, action)(run.id, session=session)
-        session.commit()
-    for _ in range(2):
-        with pytest.raises(StaleSignal, match="moved on just before 'paid'"):
-            flows.signal(run.id, "paid", dedupe=dedupe)
-    h.advance(60)
-    assert shop.status(run) == after
+    leave_undelivered(action, run)
+    with pytest.raises(StaleSignal, match="moved on just before 'paid'"):
+        flows.signal(run.id, "paid", dedupe=dedupe)
+    assert flows.get(run.id).status == after
     assert [entry for entry in flows.history(run.id) if entry.kind == "signal"] == []
+
+
+@only("sqlite")
+def test_a_signal_for_one_visit_does_not_follow_an_undelivered_skip(flows, h, leave_undelivered):
+    @flows.register
+    class Mailbox(Flow):
+        @step(wait_for=Signal("note", queue=True))
+        def first(self, ctx):
+            pass
+
+        @step(wait_for=Signal("note", queue=True))
+        def second(self, ctx):
+            pass
+
+    run = flows.start(Mailbox())
+    h.drain()
+    leave_undelivered("skip", run)
+    with pytest.raises(StaleSignal):
+        flows.signal(run.id, "note", visit=1)
+    h.drain()
+    assert (flows.get(run.id).status, flows.get(run.id).step) == ("waiting", "second")
 
 
 def test_a_run_that_is_started_and_cancelled_in_one_transaction_never_runs(flows, h, shop, session):
