@@ -21,6 +21,7 @@ class BaseBuilder:
         self.run = run.copy()
         self.out = Transition(run, self.run)
         self.now = now
+        self.lag = 0.0  # the most seconds by which `now` can be behind
         self.rules = rules
         self.definition = definition
         self.moved = False  # any message or attempt under the old fence is void
@@ -48,8 +49,11 @@ class BaseBuilder:
         handler = self.definition.handler_of(self.run) if self.definition else None
         return handler or self.step
 
-    def later(self, seconds: float) -> datetime:
-        return self.now + timedelta(seconds=seconds)
+    def later(self, seconds: float, since: datetime | None = None) -> datetime:
+        """A wait counts from the latest that the time can be, so that it never ends early."""
+        if seconds > 0:
+            seconds += self.lag
+        return (since or self.now) + timedelta(seconds=seconds)
 
     def record(self, kind: str, outcome: Outcome, **details: Any) -> None:
         self.out.history.append(Entry(self.run.id, kind, self.run.step, self.run.visit, outcome, self.now, **details))

@@ -73,7 +73,7 @@ class TransitionBuilder(BaseBuilder):
         if spec and self.arrival:
             self.arrived(self.arrival)
         elif spec and not callable(spec.delay):
-            self.arrived(since + timedelta(seconds=spec.delay))
+            self.arrived(self.later(spec.delay, since))
         else:
             self.begin(Phase.COMPUTE_DELAY)
             self.ready(since)

@@ -24,14 +24,15 @@ def decide(
     arrival: datetime | None = None,
     *,
     has_news: bool = False,
+    lag: float = 0,
 ) -> Transition:
     """Raises `InvalidTransition` for an operator's action that makes no sense.
 
     `arrival` is what the next step's delay function gave, if the caller has asked it. With `has_news`, messages are
-    still to be delivered, and the run waits for them before it ends.
+    still to be delivered, and the run waits for them before it ends. `now` may be up to `lag` seconds behind.
     """
     builder = TransitionBuilder(run, now, rules, definition)
-    builder.arrival, builder.has_news = arrival, has_news
+    builder.arrival, builder.has_news, builder.lag = arrival, has_news, lag
     builder.take_new_signals()
     if run.wait.handled or (definition and definition.handlers):
         handlers.learn_names(builder, definition.handlers if definition else ())

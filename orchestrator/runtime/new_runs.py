@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from orchestrator import validation
@@ -89,10 +89,11 @@ def _starting_headers(engine: Engine, run: RunRow) -> str | None:
         raise InvalidInput(f"A run keeps its Celery headers, so each must be a JSON value: {error}.") from error
 
 
-def arrival_of(run: RunRow, definition: Definition, now: datetime) -> datetime | None:
+def arrival_of(run: RunRow, definition: Definition, now: datetime, lag: float = 0) -> datetime | None:
     """Work out the delay of the step that a run has just reached, which saves it a task.
 
-    An error is left for that task to meet again, where it counts against the right step.
+    An error is left for that task to meet again, where it counts against the right step. A duration is made longer
+    by `lag`, the most seconds by which `now` can be behind.
     """
     spec = definition.find(run.step)
     if (run.phase, run.status, run.due_at) != (Phase.COMPUTE_DELAY, Status.READY, now) or not (
@@ -100,6 +101,10 @@ def arrival_of(run: RunRow, definition: Definition, now: datetime) -> datetime |
     ):
         return None
     try:
-        return moment(spec.delay(definition.codec.load(run.state or "", run.version), now), now, "delay")
+        delay = spec.delay(definition.codec.load(run.state or "", run.version), now)
+        arrival = moment(delay, now, "delay")
     except Exception:
         return None
+    if arrival > now and not isinstance(delay, datetime):
+        arrival += timedelta(seconds=lag)
+    return arrival

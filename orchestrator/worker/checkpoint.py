@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from datetime import datetime
 from functools import partial
 
 import sqlalchemy as sa
@@ -21,7 +20,7 @@ from orchestrator.worker.handoff import HandOff
 from orchestrator.worker.rollbacks import rolled_back
 from orchestrator_stores.application.sessions import StepTransaction
 from orchestrator_stores.db.outages import cause_of, is_disk_full, refuses_writes
-from orchestrator_stores.enums import HookName, Status
+from orchestrator_stores.enums import HookName
 from orchestrator_stores.errors import DatabaseUnavailable
 from orchestrator_stores.messages import events
 from orchestrator_stores.records import RunRow, Transition
@@ -86,23 +85,16 @@ class Checkpoint:
         return candidates[-1][0] if candidates else None
 
     def _decide(self, run: RunRow) -> Transition:
-        now, lag = self._database.estimate(), self._database.lag()
-        transition = self._decide_at(run, now)
-        if lag and _sleeps(transition.run):
-            # A wait counts from the latest that the time can be, or it would end early.
-            later = self._decide_at(run, now + lag)
-            if _sleeps(later.run):  # if not, it waits for a fixed time, which may not have come yet
-                transition = later
-        self._turn = self._handoff.plan(transition, self._definition if self._output else None, now)
-        return transition
-
-    def _decide_at(self, run: RunRow, now: datetime) -> Transition:
-        rules, definition = self._engine.rules, self._definition
-        transition = decide(run, self._report, now, rules, definition, self._output)
+        (now, lag), definition = self._database.estimate_with_lag(), self._definition
+        decision = partial(decide, run, self._report, now, self._engine.rules, definition, self._output, lag=lag)
+        transition = decision()
         if transition.run.wait.handlers_closed and not run.wait.handlers_closed and self._has_news(run):
-            transition = decide(run, self._report, now, rules, definition, self._output, has_news=True)
-        if definition and self._output and (arrival := arrival_of(transition.run, definition, now)):
-            transition = decide(run, self._report, now, rules, definition, self._output, arrival)
+            transition = decision(has_news=True)
+        if self._output is None:
+            definition = None
+        if definition and (arrival := arrival_of(transition.run, definition, now, lag)):
+            transition = decision(arrival)
+        self._turn = self._handoff.plan(transition, definition, now)
         return transition
 
     def _has_news(self, run: RunRow) -> bool:
@@ -157,7 +149,3 @@ class Checkpoint:
         while True:
             with contextlib.suppress(SoftTimeLimitExceeded):
                 return retry_during_outage(lambda: checkpoints.read_whole(self._database, run.id))
-
-
-def _sleeps(run: RunRow) -> bool:
-    return run.status is Status.READY and run.due_at is not None and run.due_at > run.updated_at

@@ -138,7 +138,7 @@ def register_step_task(
             return outcome.summary
         error = printable_error(outcome.error, outcome.summary)
         if outcome.retry_in is not None:
-            raise Retry(exc=error, when=round(outcome.retry_in, 3)) from error
+            raise Retry(exc=error, when=round(outcome.retry_in, 1)) from error
         if request.get("failure_reported"):
             raise ReportedFailure(repr(error), "".join(traceback.format_exception(error))) from None
         raise error

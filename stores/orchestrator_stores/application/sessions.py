@@ -165,7 +165,8 @@ class StepTransaction:
                 self._altered = True
             if "search_path" in statement.lower():
                 self._mentions_search_path = True
-        # The driver begins only before statements that it recognises, and would commit `WITH ... UPDATE` at once.
+        # The driver begins only before statements that it recognises, and would commit `WITH ... UPDATE` at once,
+        # or a savepoint at its release.
         elif self._root and not cursor.connection.in_transaction and not _SQLITE_READ.match(statement):
             connection.exec_driver_sql("BEGIN IMMEDIATE")
 

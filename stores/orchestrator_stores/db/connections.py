@@ -154,9 +154,3 @@ def sqlite_has_begun(connection: sa.Connection) -> bool:
     """Whether SQLite itself is in a transaction, which its driver begins later than SQLAlchemy does."""
     raw: Any = connection.connection.driver_connection
     return bool(raw.in_transaction)
-
-
-def begin_before_savepoint(connection: sa.Connection, _: str) -> None:
-    """A listener for SQLite, which commits when a savepoint is released outside a transaction."""
-    if not sqlite_has_begun(connection):
-        connection.exec_driver_sql("BEGIN IMMEDIATE")

@@ -17,15 +17,7 @@ import sqlalchemy as sa
 
 from orchestrator_stores.columns import MYSQL, ServerTime
 from orchestrator_stores.db import health, migrate
-from orchestrator_stores.db.connections import (
-    PING_AFTER_IDLE,
-    Target,
-    begin_before_savepoint,
-    limit_of,
-    make_engine,
-    shown,
-    url_of,
-)
+from orchestrator_stores.db.connections import PING_AFTER_IDLE, Target, limit_of, make_engine, shown, url_of
 from orchestrator_stores.db.direct import first_row
 from orchestrator_stores.db.notifications import Notifications
 from orchestrator_stores.db.outages import cause_of, is_outage
@@ -138,12 +130,9 @@ class Database:
         It waits until the process has a connection to spare, and its statements may take any time.
         """
         if self.is_sqlite:
-            connection = self.checkout()
-            # On the engine, any listener would slow down every statement.
-            sa.event.listen(connection, "savepoint", begin_before_savepoint)
-        else:
-            connection = self._checkout_in_slot(for_step=True)
-            health.allow_slow_statements(connection, name)
+            return self.checkout()
+        connection = self._checkout_in_slot(for_step=True)
+        health.allow_slow_statements(connection, name)
         return connection
 
     def _checkout_in_slot(self, *, for_step: bool) -> sa.Connection:
@@ -246,14 +235,14 @@ class Database:
 
     def estimate(self) -> datetime:
         """Like `now`, but never asks the database, so it works through an outage."""
-        if self.clock or self._reading is None:
-            return (self.clock or _system_time)()
-        return self._reading.time + timedelta(seconds=time.monotonic() - self._reading.answered)
+        return self.estimate_with_lag()[0]
 
-    def lag(self) -> timedelta:
-        """The most that `estimate` can be behind the database's clock."""
-        reading = None if self.clock else self._reading
-        return timedelta(seconds=reading.answered - reading.asked if reading else 0)
+    def estimate_with_lag(self) -> tuple[datetime, float]:
+        """The estimate, and the most seconds by which it can be behind the database's clock."""
+        reading = self._reading
+        if self.clock or reading is None:
+            return (self.clock or _system_time)(), 0.0
+        return reading.time + timedelta(seconds=time.monotonic() - reading.answered), reading.answered - reading.asked
 
     def read_time(self, connection: sa.Connection) -> None:
         asked = time.monotonic()
