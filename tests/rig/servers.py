@@ -241,9 +241,13 @@ class RabbitMQServer(Server):
         # One call rather than three commands, each of which would boot an Erlang machine.
         self.ctl(
             "eval",
-            'V = <<"/">>, U = <<"guest">>, All = <<".*">>, ok = rabbit_vhost:delete(V, U),'
+            # Clients are kept out meanwhile. They would be refused their permissions, on which a Celery worker exits.
+            "ok = rabbit_maintenance:suspend_all_client_listeners(),"
+            " [{rabbit_maintenance:close_all_client_connections(), timer:sleep(250)} || _ <- [open, opening]],"
+            ' V = <<"/">>, U = <<"guest">>, All = <<".*">>, ok = rabbit_vhost:delete(V, U),'
             " ok = rabbit_vhost:add(V, U),"
-            " ok = rabbit_auth_backend_internal:set_permissions(U, V, All, All, All, U).",
+            " ok = rabbit_auth_backend_internal:set_permissions(U, V, All, All, All, U),"
+            " ok = rabbit_maintenance:resume_all_client_listeners().",
         )
 
     def teardown(self):
