@@ -44,6 +44,47 @@ def test_a_handler_that_gives_up_does_not_change_a_steps_ending(h, flows):
     assert (run.status, run.reason) == ("failed", "Declined.")
 
 
+@pytest.fixture
+def untold_parent(h, flows, monkeypatch):
+    """A run that waits for a child whose failure has not been delivered."""
+
+    @flows.register
+    class Child(Flow):
+        @step
+        def work(self, ctx):
+            return ctx.fail("Declined.")
+
+    @flows.register
+    class Parent(Hearing):
+        @step
+        def fan(self, ctx):
+            return ctx.spawn([Child()])
+
+        @step(wait_for="go")
+        def after(self, ctx):
+            pass
+
+    run = flows.start(Parent())
+    with monkeypatch.context() as patch:
+        patch.setattr(delivery, "deliver", lambda *arguments, **options: None)
+        patch.setattr(delivery, "catch_up", lambda *arguments: 0)
+        h.drain()
+    assert flows.get(run.id).status == "waiting"
+    return run
+
+
+def test_a_handlers_signal_behind_a_childs_undelivered_failure_is_handled(h, flows, untold_parent):
+    assert flows.signal(untold_parent.id, "do", ["note"])
+    run = h.speedrun(untold_parent.id)
+    assert (run.status, run.state["notes"]) == ("failed", ["note"])
+
+
+def test_a_later_steps_signal_behind_a_childs_undelivered_failure_is_refused(flows, untold_parent):
+    with pytest.raises(StaleSignal, match="moved on just before"):
+        flows.signal(untold_parent.id, "go")
+    assert flows.get(untold_parent.id).status == "failed"
+
+
 def test_a_restart_after_a_handlers_failure_does_not_repeat_a_completed_step(h, flows, calls):
     @flows.register
     class Last(Hearing):
