@@ -159,3 +159,22 @@ def test_every_public_name_is_documented(names, pages):
     text = " ".join(text_of(ROOT / f"docs/{page}.md") for page in pages)
     quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", text))))
     assert sorted(set(names) - quoted) == []
+
+
+@pytest.mark.parametrize(
+    ("page", "prefix", "cls"),
+    [("reference/orchestrator", "", Orchestrator), ("reference/flows", "ctx.", StepContext)],
+)
+def test_a_table_of_calls_shows_their_real_arguments(page, prefix, cls):
+    """What stands before a `*` is passed by position, and the rest by name."""
+    rows = re.findall(rf"^\| `{re.escape(prefix)}([a-z_]+)\((.*?)\)`", text_of(ROOT / f"docs/{page}.md"), re.MULTILINE)
+    assert len(rows) > 10
+    wrong = []
+    for name, arguments in rows:
+        by_position, _, by_name = (re.findall(r"(?:^|, )(\w+)", part) for part in arguments.partition("*"))
+        signature = inspect.signature(getattr(cls, name))
+        try:
+            signature.bind_partial(cls, *by_position, **dict.fromkeys(by_name))
+        except TypeError as error:
+            wrong.append(f"{name}: {error}")
+    assert wrong == []
