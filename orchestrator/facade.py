@@ -445,7 +445,7 @@ class Orchestrator(AsyncCalls):
         return bulk_actions.perform_many(self.engine, chosen, targets, rate, progress, session)
 
     def repair(self, dry_run: bool = False, *, limit: int | None = None) -> repair.RepairReport:
-        """Send every due run again and recover lost attempts, now. Harmless to runs that are doing well.
+        """Send due runs again and recover lost attempts, now. Harmless to runs that are doing well.
 
         The report counts all runs by cause. `limit` shortens its lists of single runs, and never the repair.
         """

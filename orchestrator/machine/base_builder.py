@@ -50,7 +50,7 @@ class BaseBuilder:
         return handler or self.step
 
     def later(self, seconds: float, since: datetime | None = None) -> datetime:
-        """A wait counts from the latest that the time can be, so that it never ends early."""
+        """Adds the clock's `lag`, where the caller gave one, so that the wait does not end early."""
         if seconds > 0:
             seconds += self.lag
         return (since or self.now) + timedelta(seconds=seconds)

@@ -47,7 +47,7 @@ def interrupt_if_due(builder: TransitionBuilder, *, yielded: bool) -> None:
     if run.status not in (Status.READY, Status.WAITING) or not position.handler_is_due(run, builder.definition):
         return
     # What follows a lost attempt may be a pause, and a handler must not carry the run past that.
-    unjudged = run.attempts.lost in (LossKind.CRASHED, LossKind.TIMEOUT) or run.wait.reminder_skipped
+    unjudged = run.attempts.lost in (LossKind.CRASHED, LossKind.TIMEOUT)
     if unjudged and not yielded and run.due_at is not None and run.due_at <= builder.now:
         return
     names, keeps_ticket = position.for_handlers(run), builder.keeps_ticket

@@ -17,6 +17,7 @@ def position_of(run: RunRow) -> Interrupted:
         crashes=run.attempts.crashes,
         lost=run.attempts.lost,
         error_type=run.error_type,
+        reminder_skipped=run.wait.reminder_skipped,
     )
 
 
@@ -36,4 +37,5 @@ def restore(run: RunRow) -> Interrupted | None:
             None,
         )
         attempts.failures, attempts.crashes, attempts.lost = saved.failures, saved.crashes, saved.lost
+        run.wait.reminder_skipped = saved.reminder_skipped
     return saved

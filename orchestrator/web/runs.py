@@ -72,7 +72,7 @@ def routes(flows: Orchestrator, access: Access) -> APIRouter:
 
     @router.post("/runs/repair")
     def repair(body: Repairing | None = None) -> RepairReport:
-        """Send every due run again and recover lost attempts, now."""
+        """Send due runs again and recover lost attempts, now."""
         return flows.repair(**dict(body or Repairing()))
 
     @router.post("/runs/wake")

@@ -131,6 +131,7 @@ class Interrupted(Record):
     crashes: int
     lost: LossKind | None
     error_type: str | None
+    reminder_skipped: bool = False
     name: str | None = None
 
 

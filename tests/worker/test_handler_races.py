@@ -1,5 +1,6 @@
 """Handlers that meet an ending, an operator, a lost worker or other code at an awkward moment."""
 
+from datetime import timedelta
 from typing import Annotated
 
 import pytest
@@ -186,6 +187,39 @@ def test_a_message_does_not_hide_the_crash_of_an_at_most_once_reminder(h, flows,
     flows.signal(run.id, "do", ["note"])
     h.advance(60)
     assert calls == ["remind"] and "runs at most once" in flows.get(run.id).reason
+
+
+@pytest.mark.parametrize("signal_first", [True, False])
+@pytest.mark.parametrize("held_back_by", ["nothing", "a worker without the code", "a clock that lags"])
+def test_a_handler_does_not_bring_back_a_skipped_reminder(h, flows, calls, deploy, held_back_by, signal_first):
+    class Once(Hearing):
+        @step(wait_for="go", recovery="pause")
+        def wait(self, ctx): ...
+
+        @wait.after(10)
+        def remind(self, ctx):
+            calls.append("remind")
+            raise ConnectionError
+
+    deploy(Once)
+    run = flows.start(Once())
+    h.advance(10)
+    if signal_first:
+        flows.signal(run.id, "do", ["note"])
+    flows.skip(run.id)
+    if held_back_by == "a worker without the code":
+        deploy()
+        h.drain()
+        deploy(Once)
+    with pytest.MonkeyPatch.context() as patch:
+        if held_back_by == "a clock that lags":
+            patch.setattr(flows.engine.database, "clock", lambda: h.now - timedelta(milliseconds=1))
+        flows.signal(run.id, "do", ["note"])
+    h.advance(60)
+
+    after = flows.get(run.id)
+    assert (calls, after.status) == (["remind"], "waiting")
+    assert after.state["notes"] == ["note"] * (1 + signal_first)
 
 
 def test_a_wake_that_meets_a_running_handler_is_for_the_step(h, flows):
