@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import sqlalchemy as sa
 
 from orchestrator.errors import InvalidTransition
-from orchestrator.machine.refusals import phase_to_skip
+from orchestrator.machine.refusals import fence_to_skip, phase_to_skip
 from orchestrator_stores.enums import Phase, Status
 from orchestrator_stores.records import RunRow
 from orchestrator_stores.runs import interventions, queries
@@ -76,6 +76,5 @@ def target_for(action: str, run: RunRow, last_entry: int, which: queries.RunFilt
     if action == "wake":
         target = replace(target, visit=run.visit)
     if action == "skip":
-        phase = phase_to_skip(run)
-        target = replace(target, visit=run.visit, phase=phase, fence=run.fence if phase is Phase.HANDLE else None)
+        target = replace(target, visit=run.visit, phase=phase_to_skip(run), fence=fence_to_skip(run))
     return target

@@ -25,8 +25,7 @@ def action_message(run: RunRow, action: inputs.Action) -> InboxMessage:
     if isinstance(action, inputs.Wake):
         request = ActionRequest(options=request.options, visit=run.visit)
     elif isinstance(action, inputs.Skip):
-        phase = refusals.phase_to_skip(run)
-        fence = run.fence if phase is Phase.HANDLE else None  # not a later message
+        phase, fence = refusals.phase_to_skip(run), refusals.fence_to_skip(run)
         request = ActionRequest(options=request.options, visit=run.visit, phase=phase, fence=fence)
     elif isinstance(action, inputs.Resume) and run.control.paused_from is PausedFrom.ATTEMPT:
         # Not a later pause, which may be at a step that must never run twice.

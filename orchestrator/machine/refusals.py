@@ -72,6 +72,11 @@ def phase_to_skip(run: RunRow) -> Phase:
     return interrupted.phase if interrupted and not is_at_failed_handler(run) else run.phase
 
 
+def fence_to_skip(run: RunRow) -> int | None:
+    """The fence that a skip must still find. A visit's messages share one phase, and so do its reminders."""
+    return run.fence if phase_to_skip(run) in (Phase.HANDLE, Phase.REMIND) else None
+
+
 def _uninterrupted(run: RunRow, even_running: bool) -> RunRow:
     """A copy of the run as it will be after its handlers."""
     copy = run.copy()

@@ -283,6 +283,47 @@ def test_a_skip_that_was_chosen_for_the_step_never_drops_a_message(h, flows, fla
         actions.perform(flows.engine, actions.Skip(), target)
 
 
+@pytest.fixture
+def failing_reminders(flows):
+    @flows.register
+    class Nagging(Flow):
+        @step(wait_for="go", retry=Retry(delay=5, max_retries=1))
+        def wait(self, ctx): ...
+
+        @wait.after(10)
+        def first(self, ctx):
+            if ctx.attempt == 1:
+                raise ConnectionError
+
+        @wait.after(20)
+        def second(self, ctx):
+            raise ConnectionError
+
+    return flows.start(Nagging())
+
+
+@pytest.mark.parametrize("each", ["postgres"], indirect=True)
+@pytest.mark.parametrize(("meanwhile", "status", "outcome"), [(0, "waiting", "skipped"), (60, "paused", "refused")])
+def test_a_deferred_skip_of_a_reminder_never_skips_a_later_one(
+    each, flows, failing_reminders, callers_session, meanwhile, status, outcome
+):
+    each.advance(10)
+    flows.skip(failing_reminders.id, session=callers_session)
+    each.advance(meanwhile)
+    callers_session.commit()
+    each.drain()
+    assert flows.get(failing_reminders.id).status == status
+    assert [entry.outcome for entry in flows.history(failing_reminders.id) if entry.kind == "operator"] == [outcome]
+
+
+def test_a_skip_that_was_chosen_for_a_reminder_never_skips_a_later_one(h, flows, failing_reminders):
+    h.advance(10)
+    (target,) = bulk_actions.select(flows.engine, "skip", {"status": ["ready", "paused"]})
+    h.advance(60)
+    with pytest.raises(InvalidTransition, match="has run again"):
+        actions.perform(flows.engine, actions.Skip(), target)
+
+
 def test_a_handlers_error_names_its_signal_in_the_history(h, flows, flaky):
     flows.signal(flaky.id, "poke")
     h.drain()
