@@ -166,7 +166,7 @@ def test_the_database_hears_at_most_two_queries_a_second_from_a_real_idle_worker
         site.flows.start_many([shop.Order()] * 20, delay=3600)
         site.start_worker()
         server.wait_for_log("DELETE FROM orchestrator_workers")  # the tidying that follows a start
-        time.sleep(1)
+        time.sleep(85)  # a new worker also looks for a deploy's events, after 5, 15, 35 and 75 seconds
         before, began = len(server.logs()), time.monotonic()
         time.sleep(60)
         queries = re.findall(r"LOG:  (?:statement|execute)", server.logs()[before:])
