@@ -53,7 +53,9 @@ class Audit:
         mail.last_visits = {run_id: self.rows[run_id].visit for run_id in mail.visits}
 
     def _visits_that_waited(self, run_id, name):
-        entries = self.stories[run_id].noted("attempt", "waiting")
+        """A restart that only makes a spawn again goes on with a visit that had waited in the run before it."""
+        story = self.stories[run_id]
+        entries = story.noted("attempt", "waiting") + story.noted("attempt", "spawned")
         return [entry.visit for entry in entries if name in self.spec(run_id, entry.step).awaits]
 
     def owed(self, row):

@@ -107,3 +107,38 @@ def test_a_child_whose_undoing_is_on_its_way_does_not_count_as_finished(h, flows
     h.advance(120)
     assert flows.get(again.id).result == {"got": ["a", "b"]}
     assert booked_and_undone(calls, "a") == (2, 1)
+
+
+@pytest.mark.parametrize("respawned", [True, False])
+def test_a_second_click_for_a_restarted_spawn_approves_no_later_step(h, flows, calls, respawned):
+    @flows.register
+    class Child(Flow):
+        @step
+        def work(self, ctx):
+            calls.append("work")
+            return ctx.fail("Declined.") if len(calls) == 1 else None
+
+        @step(delay=10)
+        def rest(self, ctx): ...
+
+    @flows.register
+    class Parent(Flow):
+        @step(wait_for="go")
+        def fan(self, ctx):
+            return ctx.spawn([Child()])
+
+        @step(wait_for="go")
+        def later(self, ctx): ...
+
+    failed = flows.start(Parent())
+    flows.signal(failed.id, "go")
+    h.drain()
+    run = flows.restart(failed.id)
+    if respawned:
+        h.drain()
+    assert flows.get(run.id).step == "fan"
+    flows.signal(run.id, "go")
+    h.advance(60)
+
+    assert (flows.get(run.id).status, flows.get(run.id).step) == ("waiting", "later")
+    assert "unused" in [entry.outcome for entry in flows.history(run.id)]
