@@ -142,8 +142,10 @@ def _action(builder: TransitionBuilder, message: InboxMessage) -> None:
     run, request = builder.run, ActionRequest.of(message)
     action = _ACTIONS[message.name](**request.options)
     reason = refusals.refusal(run, action, builder.spec)
-    expected = ((request.visit, run.visit), (request.phase, refusals.phase_to_skip(run)), (request.fence, run.fence))
-    if any(wanted not in (None, found) for wanted, found in expected):
+    elsewhere = request.visit not in (None, run.visit) or request.phase not in (None, refusals.phase_to_skip(run))
+    # The request's fence counts the actions before it, which raise the run's only when this delivery ends.
+    has_moved = request.fence is not None and run.fence > request.fence
+    if elsewhere or has_moved:
         reason = f"The run had moved on by the time that this {message.name} was committed."
     if reason:
         builder.record("operator", Outcome.REFUSED, actor=action.by, detail=reason)

@@ -55,7 +55,7 @@ class TicketRelease(Payload):
 
 
 class ActionRequest(Payload):
-    """An operator's action from a caller's transaction. It is refused unless the run has the values that are given."""
+    """An operator's action from a caller's transaction. It is refused once the run is past a value that is given."""
 
     options: dict[str, Any]
     visit: int | None = None

@@ -316,6 +316,28 @@ def test_a_deferred_skip_of_a_reminder_never_skips_a_later_one(
     assert [entry.outcome for entry in flows.history(failing_reminders.id) if entry.kind == "operator"] == [outcome]
 
 
+@pytest.mark.parametrize("each", ["postgres"], indirect=True)
+@pytest.mark.parametrize("before", [["pause"], ["wake"], ["wake", "pause"]], ids="-".join)
+@pytest.mark.parametrize(("hook", "status"), [("after", "waiting"), ("handler", "ready")])
+def test_a_deferred_skip_is_not_refused_for_the_actions_of_its_own_transaction(
+    each, flows, request, callers_session, hook, status, before
+):
+    if hook == "after":
+        run = request.getfixturevalue("failing_reminders")
+        each.advance(10)
+    else:
+        run = request.getfixturevalue("flaky")
+        flows.signal(run.id, "poke")
+        each.drain()
+    for action in [*before, "skip"]:
+        getattr(flows, action)(run.id, session=callers_session)
+    callers_session.commit()
+    each.drain()
+    actions_taken = [(entry.outcome, entry.hook) for entry in flows.history(run.id) if entry.kind == "operator"]
+    assert actions_taken[len(before) :] == [("skipped", hook)]
+    assert flows.get(run.id).status == status
+
+
 def test_a_skip_that_was_chosen_for_a_reminder_never_skips_a_later_one(h, flows, failing_reminders):
     h.advance(10)
     (target,) = bulk_actions.select(flows.engine, "skip", {"status": ["ready", "paused"]})
