@@ -142,15 +142,22 @@ def _action(builder: TransitionBuilder, message: InboxMessage) -> None:
     run, request = builder.run, ActionRequest.of(message)
     action = _ACTIONS[message.name](**request.options)
     reason = refusals.refusal(run, action, builder.spec)
-    elsewhere = request.visit not in (None, run.visit) or request.phase not in (None, refusals.phase_to_skip(run))
-    # The request's fence counts the actions before it, which raise the run's only when this delivery ends.
-    has_moved = request.fence is not None and run.fence > request.fence
-    if elsewhere or has_moved:
+    if _has_moved_on(run, action, request):
         reason = f"The run had moved on by the time that this {message.name} was committed."
     if reason:
         builder.record("operator", Outcome.REFUSED, actor=action.by, detail=reason)
     else:
         operators.apply(builder, action)
+
+
+def _has_moved_on(run: RunRow, action: inputs.Action, request: ActionRequest) -> bool:
+    if request.visit not in (None, run.visit) or request.phase not in (None, refusals.phase_to_skip(run)):
+        return True
+    if request.fence is not None:
+        # The request's fence counts the actions before it, which raise the run's only when this delivery ends.
+        return run.fence > request.fence
+    # A resume that was meant for an attempt's pause has a fence. This one's caller saw an operator's pause.
+    return isinstance(action, inputs.Resume) and run.control.paused_from is PausedFrom.ATTEMPT
 
 
 def _start_child(builder: TransitionBuilder) -> None:

@@ -129,6 +129,34 @@ def test_an_action_locks_no_run_and_one_that_is_overtaken_is_recorded_as_refused
     assert flows.history(run.id)[-1].outcome == "refused"
 
 
+@only("postgres", "mysql")
+@pytest.mark.parametrize("paused_by", ["the same transaction", "another caller", "an earlier attempt"])
+def test_a_resume_does_not_undo_a_pause_that_the_step_made_before_the_commit(flows, h, session, paused_by):
+    sent = []
+
+    @flows.register
+    class Wire(Flow):
+        @step(recovery="pause", delay=10)
+        def send(self, ctx):
+            sent.append(ctx.attempt)
+            raise ConnectionError
+
+    run = flows.start(Wire())
+    if paused_by == "an earlier attempt":
+        h.advance(10)
+    else:
+        flows.pause(run.id, session=session if paused_by == "the same transaction" else None)
+    flows.resume(run.id, session=session)
+    if paused_by != "the same transaction":
+        flows.resume(run.id)
+    h.advance(10)
+    attempts = list(sent)
+    session.commit()
+    h.drain()
+    assert sent == attempts == ([1, 2] if paused_by == "an earlier attempt" else [1])
+    assert (flows.get(run.id).status, flows.history(run.id)[-1].outcome) == ("paused", "refused")
+
+
 def test_a_steps_action_on_another_run_commits_with_its_checkpoint(flows, h, shop):
     other = shop.waiting()
 
