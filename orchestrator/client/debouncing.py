@@ -65,7 +65,7 @@ class Debouncing:
         doomed = unit.latest(lambda connection: delivery.cancel_is_on_its_way(connection, stored.run_id))
         waiting = None if doomed else as_left(engine, unit, stored.run_id)
         if waiting is None or not _will_begin(waiting):
-            debounces.save(unit.connection, mine)
+            debounces.replace(unit.connection, stored, mine)
             return None
         mine.run_id, mine.latest_at = waiting.id, stored.latest_at or latest_at
         mine.due_at = min(mine.due_at, mine.latest_at or mine.due_at)

@@ -77,8 +77,8 @@ def _end_debounce(database: Database, run: RunRow) -> inputs.AttemptReport:
     now = database.estimate()
     with database.connect() as connection:
         latest = debounces.of_run(connection, run.id)
-        if latest is None and delivery.cancel_is_on_its_way(connection, run.id):
-            # A later start has made the next run, so this one has only its first start's state to begin with.
+        if delivery.cancel_is_on_its_way(connection, run.id):
+            # A later start may have made the next run already, and this one must not follow it with older values.
             return inputs.StartsGoOn(now + timedelta(seconds=1))
     if latest is None:  # an attempt that was lost has taken it
         return inputs.KeyChecked([]) if run.unique_key else _acquire_key(database, run)

@@ -159,6 +159,29 @@ def test_a_run_whose_cancel_is_on_its_way_does_not_begin_with_an_outdated_start(
     assert (flows.get(doomed.id).status, edits(calls)) == ("cancelled", [3])
 
 
+def test_a_run_that_is_cancelled_and_followed_while_it_takes_its_key_does_not_begin(
+    each, flows, index, calls, callers_session, monkeypatch
+):
+    for edit in (1, 2):
+        doomed = flows.start(index(edit=edit), key="doc", debounce=1)
+    acquire = bookkeeping._acquire_key
+
+    def followed_meanwhile(*args):
+        monkeypatch.setattr(bookkeeping, "_acquire_key", acquire)
+        flows.cancel(doomed.id, session=callers_session)
+        callers_session.commit()
+        flows.start(index(edit=3), key="doc", debounce=10)
+        return acquire(*args)
+
+    monkeypatch.setattr(bookkeeping, "_acquire_key", followed_meanwhile)
+    with monkeypatch.context() as patch:
+        patch.setattr(delivery, "deliver", lambda *args, **options: None)
+        patch.setattr(delivery, "catch_up", lambda *args: 0)
+        each.advance(2)
+    each.advance(300)
+    assert (flows.get(doomed.id).status, edits(calls)) == ("cancelled", [3])
+
+
 def test_a_debounced_start_does_not_replace_a_run_that_waits_for_the_key(h, flows, index, calls):
     flows.start(index(edit=1), key="doc")
     h.drain()
@@ -191,6 +214,21 @@ def test_a_restart_of_a_run_that_never_began_has_the_latest_start(h, flows, inde
     flows.restart(run.id)
     h.drain()
     assert calls == [(2, {"by": 2})]
+
+
+def test_a_run_that_never_began_keeps_its_latest_start_after_a_later_run(each, flows, index, calls, rows):
+    for edit in (1, 2):
+        cancelled = flows.start(index(edit=edit), key="doc", debounce=10)
+    flows.cancel(cancelled.id)
+    for edit in (3, 4):
+        flows.start(index(edit=edit), key="doc", debounce=10)
+    each.advance(300)
+    flows.restart(cancelled.id)
+    each.advance(4000)
+    assert edits(calls) == [4, 2]
+    flows.erase(cancelled.id)
+    delete_expired(flows.engine)
+    assert rows("debounces") == 0
 
 
 def test_a_shorter_debounce_brings_the_run_forward(each, flows, index, calls):

@@ -63,18 +63,28 @@ def save(connection: sa.Connection, start: LatestStart) -> None:
     connection.execute(debounces.update().where(debounces.c.token == start.token).values(asdict(start)))
 
 
+def replace(connection: sa.Connection, old: LatestStart, new: LatestStart) -> None:
+    """Give the token to another run. One that never began keeps its row, under its own id, for a restart."""
+    if old.run_id == _EMPTY["run_id"]:
+        save(connection, new)
+        return
+    # The row is renamed and not copied, so that an erasure which waits for it still deletes it.
+    connection.execute(debounces.update().where(debounces.c.token == old.token).values(token=old.run_id))
+    connection.execute(debounces.insert().values(asdict(new)))
+
+
 def of_run(connection: sa.Connection, run_id: str) -> LatestStart | None:
     row = connection.execute(sa.select(debounces).where(debounces.c.run_id == run_id)).first()
     return LatestStart(*row) if row else None
 
 
 def take(database: Database, run: RunRow, token: str, now: datetime) -> datetime | None:
-    """Give the run, and this row of it, the values of its latest start. If that is not due yet, return its time."""
+    """Give the run, and this row of it, the values of its latest start. If it cannot, return when to look again."""
     mine = sa.and_(debounces.c.token == token, debounces.c.run_id == run.id)
     with database.transaction() as connection:
         row = connection.execute(sa.select(debounces).where(mine).with_for_update()).first()
-        if row is None:
-            return None
+        if row is None:  # the run is being cancelled, and a later start has given the token to the next one
+            return now
         start = LatestStart(*row)
         if start.due_at > now:
             return start.due_at
