@@ -13,6 +13,8 @@ from orchestrator.errors import DuplicateRun, InvalidInput
 from orchestrator.maintenance.retention import delete_expired
 from orchestrator.runtime import delivery
 from orchestrator.worker import bookkeeping
+from orchestrator_stores.runs import debounces
+from tests.rig.waiting import eventually
 
 
 @pytest.fixture
@@ -229,6 +231,37 @@ def test_a_run_that_never_began_keeps_its_latest_start_after_a_later_run(each, f
     flows.erase(cancelled.id)
     delete_expired(flows.engine)
     assert rows("debounces") == 0
+
+
+def is_waiting_for_a_start(database):
+    if database.is_postgres:
+        query = "SELECT query FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+    else:
+        query = "SELECT info FROM information_schema.processlist WHERE db = DATABASE() AND time >= 1"
+    with database.connect() as connection:
+        return any("orchestrator_debounces" in (text or "") for text in connection.scalars(sa.text(query)))
+
+
+@pytest.mark.parametrize("each", ["postgres", "mysql"], indirect=True)
+@pytest.mark.parametrize(("how", "others"), [("erase", 0), ("prune", 0), ("prune", 7)])
+def test_a_cancelled_run_is_deleted_whole_while_a_start_follows_it(each, flows, index, rows, monkeypatch, how, others):
+    """The number of other runs decides which index MySQL uses."""
+    for key in [*range(others), "doc"]:
+        cancelled = flows.cancel(flows.start(index(edit=1), key=key, debounce=10).id)
+    each.advance(5)
+    delete = {"erase": lambda: flows.erase(cancelled.id), "prune": lambda: flows.prune(0)}[how]
+    replace, deleting = debounces.replace, []
+
+    def deleted_meanwhile(*args):
+        deleting.append(pool.submit(delete))
+        eventually(lambda: is_waiting_for_a_start(flows.engine.database))
+        replace(*args)
+
+    monkeypatch.setattr(debounces, "replace", deleted_meanwhile)
+    with ThreadPoolExecutor(1) as pool:
+        later = flows.start(index(edit=2), key="doc", debounce=10)
+    assert deleting[0].result() == others + 1
+    assert ([run.id for run in flows.runs()], rows("debounces")) == ([later.id], 1)
 
 
 def test_a_shorter_debounce_brings_the_run_forward(each, flows, index, calls):

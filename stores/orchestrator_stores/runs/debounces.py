@@ -6,6 +6,7 @@ the row's values and emptying it, after which a start makes another run.
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from typing import Any
@@ -68,7 +69,6 @@ def replace(connection: sa.Connection, old: LatestStart, new: LatestStart) -> No
     if old.run_id == _EMPTY["run_id"]:
         save(connection, new)
         return
-    # The row is renamed and not copied, so that an erasure which waits for it still deletes it.
     connection.execute(debounces.update().where(debounces.c.token == old.token).values(token=old.run_id))
     connection.execute(debounces.insert().values(asdict(new)))
 
@@ -76,6 +76,27 @@ def replace(connection: sa.Connection, old: LatestStart, new: LatestStart) -> No
 def of_run(connection: sa.Connection, run_id: str) -> LatestStart | None:
     row = connection.execute(sa.select(debounces).where(debounces.c.run_id == run_id)).first()
     return LatestStart(*row) if row else None
+
+
+def lock_for_runs(connection: sa.Connection, run_ids: Collection[str]) -> Sequence[str]:
+    """Lock the rows of these runs, and return their tokens.
+
+    Each is locked by its token, as a start does. Through the index of runs, MySQL would deadlock with `replace`.
+    """
+    query = sa.select(debounces.c.token).where(debounces.c.run_id.in_(run_ids)).order_by(debounces.c.token)
+    locked: set[str] = set()
+    while True:
+        tokens = connection.scalars(query).all()  # again, since `replace` may have renamed a row meanwhile
+        if locked.issuperset(tokens):
+            return tokens
+        for token in tokens:
+            connection.execute(sa.select(debounces.c.token).where(debounces.c.token == token).with_for_update())
+        locked.update(tokens)
+
+
+def delete_for_runs(connection: sa.Connection, run_ids: Collection[str]) -> None:
+    for token in lock_for_runs(connection, run_ids):
+        connection.execute(debounces.delete().where(debounces.c.token == token))
 
 
 def take(database: Database, run: RunRow, token: str, now: datetime) -> datetime | None:

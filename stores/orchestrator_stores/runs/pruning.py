@@ -8,10 +8,11 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from orchestrator_stores.db.database import Database
-from orchestrator_stores.db.schema import canvas_pages, debounces, events, history, inbox, runs, starts, streams
+from orchestrator_stores.db.schema import canvas_pages, events, history, inbox, runs, starts, streams
 from orchestrator_stores.messages import spent_events
 from orchestrator_stores.messages.events import needed_since
 from orchestrator_stores.messages.inbox import UNDELIVERED
+from orchestrator_stores.runs import debounces
 
 _BATCH = 500
 
@@ -73,7 +74,8 @@ def prune(database: Database, before: datetime, at_most: int | None = None) -> i
 def delete(connection: sa.Connection, ids: Collection[str]) -> int:
     """Delete these locked runs with their rows. Undelivered messages stay, since others may wait for their answers."""
     connection.execute(inbox.delete().where(inbox.c.run_id.in_(ids), ~UNDELIVERED))
-    for table in (history, starts, debounces, streams, canvas_pages):
+    debounces.delete_for_runs(connection, ids)
+    for table in (history, starts, streams, canvas_pages):
         connection.execute(table.delete().where(table.c.run_id.in_(ids)))
     return connection.execute(runs.delete().where(runs.c.id.in_(ids))).rowcount
 
