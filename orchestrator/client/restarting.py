@@ -49,8 +49,11 @@ def restart(
         old = view.latest(lambda connection: checkpoints.read(connection, run_id, state=True))
         if old is None:
             raise not_found(run_id)
-        if old.options.debounce and (latest := view.latest(lambda connection: debounces.of_run(connection, run_id))):
-            latest.give_to(old)
+        if old.options.debounce:
+            if latest := view.latest(lambda connection: debounces.of_run(connection, run_id)):
+                latest.give_to(old)
+            elif view.latest(lambda connection: checkpoints.read(connection, run_id)) is None:  # deleted meanwhile
+                raise not_found(run_id)
         if not old.status.ended and ended_by_caller(engine, view, [old]):
             raise InvalidTransition(
                 f"Run {old.id} may move on until this transaction ends. Restart it after the commit."

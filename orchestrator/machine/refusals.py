@@ -50,8 +50,8 @@ def refusal(run: RunRow, action: Action, spec: StepSpec | None) -> str | None:
             )
         case Patch() if run.status is Status.RUNNING:
             return f"Cannot patch run {run.id} while {run.step} is running. Pause the run first."
-        case Patch() if run.options.debounce and not run.status.ended:
-            return f"Run {run.id} will begin with the state of its latest start. Start it again with the new values."
+        case Patch() if run.options.debounce:
+            return f"Run {run.id} has not begun, so its latest start gives its state. Start it again with new values."
         case Patch() if action.based_on != position.state_digest(run):
             return f"The state of run {run.id} has changed since this patch was made. Look at it again."
     return None

@@ -20,7 +20,7 @@ from orchestrator_stores.enums import LIVE, InboxKind, Status
 from orchestrator_stores.messages import events, inbox, spent_events
 from orchestrator_stores.messages.spent_events import Address
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.runs import checkpoints, erasure, queries, relatives
+from orchestrator_stores.runs import checkpoints, debounces, erasure, queries, relatives
 from orchestrator_stores.runs.erasure import Item, Kind
 from orchestrator_tasks.canvas import backend, nodes
 
@@ -80,7 +80,7 @@ class Erasure:
         with engine.database.connect() as connection:
             found = relatives.read(connection, ids)
         if not found:
-            self._strike(items)
+            self._finish_runs(items)
             return
         # Before any lock is taken, since this calls the application's code and its result backend.
         addresses = {address for run in found for address in self._use_state(run)}
@@ -107,11 +107,16 @@ class Erasure:
             erasure.add(connection, self.request, Kind.TOPIC, [Item(*address) for address in addresses], now)
             recipients = {*erasure.with_messages(connection, deleted), *(message.run_id for message in messages)}
         busy = {run.id for run in found} - deleted
-        self._strike([item for item in items if item.name not in busy])
         for ending in endings:
             publishing.announce(engine, ending, in_worker=self._in_worker)
         for recipient in recipients:
             delivery.deliver(engine, [recipient], in_worker=self._in_worker)
+        self._finish_runs([item for item in items if item.name not in busy])
+
+    def _finish_runs(self, items: Sequence[Item]) -> None:
+        """A deleted run stays listed until its latest debounced start is deleted too."""
+        debounces.delete_orphans(self._engine.database, [item.name for item in items])
+        self._strike(items)
 
     def _use_state(self, found: relatives.Relative) -> set[Address]:
         """Clear a canvas's results, and give the addresses of the events that a flow's run could wait for."""

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from orchestrator import Flow, step
-from orchestrator.errors import DuplicateRun, InvalidInput
+from orchestrator.errors import DuplicateRun, InvalidInput, InvalidTransition, RunNotFound
 from orchestrator.maintenance.retention import delete_expired
-from orchestrator.runtime import delivery
+from orchestrator.runtime import delivery, erasure
 from orchestrator.worker import bookkeeping
 from orchestrator_stores.runs import debounces
 from tests.rig.waiting import eventually
@@ -262,6 +262,70 @@ def test_a_cancelled_run_is_deleted_whole_while_a_start_follows_it(each, flows, 
         later = flows.start(index(edit=2), key="doc", debounce=10)
     assert deleting[0].result() == others + 1
     assert ([run.id for run in flows.runs()], rows("debounces")) == ([later.id], 1)
+
+
+@pytest.mark.parametrize("each", ["postgres", "mysql"], indirect=True)
+@pytest.mark.parametrize("keys", ["ab", "ba"])
+def test_a_caller_debounces_two_keys_while_their_cancelled_runs_are_deleted(each, flows, index, rows, keys):
+    cancelled = {key: flows.cancel(flows.start(index(edit=1), key=key, debounce=10).id) for key in keys}
+    each.advance(5)
+    bind = sa.create_engine(flows.engine.database.url)
+    with ThreadPoolExecutor(2) as pool, Session(bind) as session:
+        later = [flows.start(index(edit=2), key=keys[0], debounce=10, session=session)]
+        erasing = pool.submit(flows.erase, cancelled[keys[0]].id)
+        eventually(lambda: is_waiting_for_a_start(flows.engine.database))
+        pruning = pool.submit(flows.prune, 0)
+        eventually(lambda: not flows.runs())
+        later.append(flows.start(index(edit=2), key=keys[1], debounce=10, session=session))
+        session.commit()
+    bind.dispose()
+    assert (erasing.result(), pruning.result()) == (1, 1)
+    assert ({run.id for run in flows.runs()}, rows("debounces")) == ({run.id for run in later}, 2)
+
+
+@pytest.mark.parametrize("how", ["erase", "prune"])
+def test_a_start_is_deleted_later_if_the_process_that_deleted_its_run_dies(h, flows, index, rows, monkeypatch, how):
+    cancelled = flows.cancel(flows.start(index(edit=1), key="doc", debounce=10).id)
+    h.advance(5)
+
+    def die(*args):
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(debounces, "delete_orphans", die)
+        flows.erase(cancelled.id) if how == "erase" else flows.prune(0)
+    assert (rows("runs"), rows("debounces")) == (0, 1)
+    if how == "erase":
+        erasure.complete_abandoned(flows.engine)
+    else:
+        flows.prune(0)
+    assert rows("debounces") == 0
+
+
+def test_a_run_that_was_cancelled_before_it_began_takes_no_patch(h, flows, index):
+    cancelled = flows.cancel(flows.start(index(edit=1), key="doc", debounce=10).id)
+    h.advance(5)
+    with pytest.raises(InvalidTransition, match="Start it again"):
+        flows.patch(cancelled.id, {"edit": 2})
+
+
+@pytest.mark.parametrize("each", ["postgres"], indirect=True)
+def test_a_run_that_is_pruned_meanwhile_is_not_restarted_with_its_first_start(
+    each, flows, index, callers_session, monkeypatch
+):
+    for edit in (1, 2):
+        cancelled = flows.start(index(edit=edit), key="doc", debounce=10)
+    flows.cancel(cancelled.id)
+    each.advance(5)
+    of_run = debounces.of_run
+
+    def pruned_meanwhile(*args):
+        flows.prune(0)
+        return of_run(*args)
+
+    monkeypatch.setattr(debounces, "of_run", pruned_meanwhile)
+    with pytest.raises(RunNotFound):
+        flows.restart(cancelled.id, session=callers_session)
 
 
 def test_a_shorter_debounce_brings_the_run_forward(each, flows, index, calls):

@@ -460,7 +460,7 @@ def test_a_start_after_a_debounced_run_was_erased_makes_another(flows, each, Tre
 
 
 def test_it_locks_no_run_while_it_waits_for_a_debounced_start(flows, each, Tree):
-    """A worker that begins the run locks the start first, and the run second."""
+    """A worker that begins the run locks the start first, and then looks for the run."""
     database, waits = flows.engine.database, threading.Event()
     if database.is_sqlite:
         pytest.skip("SQLite has one writer")
@@ -475,8 +475,10 @@ def test_it_locks_no_run_while_it_waits_for_a_debounced_start(flows, each, Tree)
         sa.event.listen(worker.engine, "before_cursor_execute", notice)
         erasing = pool.submit(flows.erase, run.id, force=True)
         assert waits.wait(60)
-        free = worker.execute(schema.runs.select().with_for_update(skip_locked=True)).all()
-    assert (len(free), erasing.result(), flows.runs()) == (1, 1, [])
+        assert (worker.execute(schema.runs.select().with_for_update()).all(), erasing.done()) == ([], False)
+    assert erasing.result() == 1
+    with database.connect() as connection:
+        assert connection.execute(schema.debounces.select()).all() == []
 
 
 @pytest.mark.parametrize("owed", [True, False])

@@ -6,7 +6,7 @@ the row's values and emptying it, after which a start makes another run.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from typing import Any
@@ -78,25 +78,26 @@ def of_run(connection: sa.Connection, run_id: str) -> LatestStart | None:
     return LatestStart(*row) if row else None
 
 
-def lock_for_runs(connection: sa.Connection, run_ids: Collection[str]) -> Sequence[str]:
-    """Lock the rows of these runs, and return their tokens.
+def delete_orphans(database: Database, run_ids: Collection[str] | None = None) -> None:
+    """Delete the rows whose runs have been deleted: of these runs, or of all.
 
-    Each is locked by its token, as a start does. Through the index of runs, MySQL would deadlock with `replace`.
+    A caller's transaction may hold such rows in any order, so each is waited for with no other lock held.
     """
-    query = sa.select(debounces.c.token).where(debounces.c.run_id.in_(run_ids)).order_by(debounces.c.token)
-    locked: set[str] = set()
+    has_run = sa.exists().where(runs.c.id == debounces.c.run_id)
+    query = sa.select(debounces.c.token, debounces.c.run_id).where(debounces.c.run_id != _EMPTY["run_id"], ~has_run)
+    if run_ids is not None:
+        query = query.where(debounces.c.run_id.in_(run_ids))
     while True:
-        tokens = connection.scalars(query).all()  # again, since `replace` may have renamed a row meanwhile
-        if locked.issuperset(tokens):
-            return tokens
-        for token in tokens:
-            connection.execute(sa.select(debounces.c.token).where(debounces.c.token == token).with_for_update())
-        locked.update(tokens)
-
-
-def delete_for_runs(connection: sa.Connection, run_ids: Collection[str]) -> None:
-    for token in lock_for_runs(connection, run_ids):
-        connection.execute(debounces.delete().where(debounces.c.token == token))
+        with database.connect() as connection:
+            found = connection.execute(query.limit(500)).all()  # again, since `replace` may have renamed a row
+        if not found:
+            return
+        for token, run_id in found:
+            # By its token alone, as a start does. Through the index of runs, MySQL would deadlock with `replace`.
+            this = debounces.c.token == token
+            with database.transaction() as connection:
+                if connection.scalar(sa.select(debounces.c.run_id).where(this).with_for_update()) == run_id:
+                    connection.execute(debounces.delete().where(this))
 
 
 def take(database: Database, run: RunRow, token: str, now: datetime) -> datetime | None:

@@ -18,7 +18,7 @@ from orchestrator_stores.columns import Instant
 from orchestrator_stores.db.schema import history, inbox, runs, subscriptions
 from orchestrator_stores.enums import InboxKind
 from orchestrator_stores.records import RunRow
-from orchestrator_stores.runs import debounces, pruning, relatives
+from orchestrator_stores.runs import pruning, relatives
 from orchestrator_stores.runs.rows import WITHOUT_STATE, read_run
 
 _WITH_DATA = [kind.value for kind in (InboxKind.SIGNAL, InboxKind.EVENT, InboxKind.CHILD, InboxKind.ACTION)]
@@ -64,8 +64,6 @@ def requests(connection: sa.Connection) -> list[str]:
 
 def lock(connection: sa.Connection, ids: Sequence[str]) -> list[RunRow]:
     """Lock those of the runs that are free. If none is, wait for the first alone, which cannot deadlock."""
-    # A debounced run begins by locking its latest start and then itself, so the same order is kept here.
-    debounces.lock_for_runs(connection, ids)
     query = sa.select(*WITHOUT_STATE)
     found = connection.execute(query.where(runs.c.id.in_(ids)).with_for_update(skip_locked=True)).all()
     return list(map(read_run, found or connection.execute(query.where(runs.c.id == ids[0]).with_for_update())))

@@ -68,13 +68,16 @@ def prune(database: Database, before: datetime, at_most: int | None = None) -> i
             deleted += delete(connection, ids)
         if at_most is not None and deleted >= at_most:
             break
+    debounces.delete_orphans(database)
     return deleted
 
 
 def delete(connection: sa.Connection, ids: Collection[str]) -> int:
-    """Delete these locked runs with their rows. Undelivered messages stay, since others may wait for their answers."""
+    """Delete these locked runs with their rows. Call `debounces.delete_orphans` after the commit.
+
+    Undelivered messages stay, since others may wait for their answers.
+    """
     connection.execute(inbox.delete().where(inbox.c.run_id.in_(ids), ~UNDELIVERED))
-    debounces.delete_for_runs(connection, ids)
     for table in (history, starts, streams, canvas_pages):
         connection.execute(table.delete().where(table.c.run_id.in_(ids)))
     return connection.execute(runs.delete().where(runs.c.id.in_(ids))).rowcount
