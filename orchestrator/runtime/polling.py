@@ -153,6 +153,11 @@ class Poller:
             self._next_poll = min(self._next_poll, following)
 
     def _wake_changed(self, waiters: list[Waiter]) -> None:
+        if self._database.is_sqlite and not self._database.checked:
+            # The first use may create the database. That is left to a waiter's own read, as a poll can outlast it.
+            for waiter in waiters:
+                waiter.wake()
+            return
         run_ids = list({waiter.run_id for waiter in waiters})
         try:
             with self._database.connect() as connection:
