@@ -51,8 +51,7 @@ class DescribedFlows:
     @property
     def may_block(self) -> bool:
         """Whether a read might first have to make a SQLite file's tables, while the caller may hold its lock."""
-        database = self._database()
-        return database.is_sqlite and not database.checked
+        return self._database().may_create_tables
 
     def current(self) -> dict[str, Definition]:
         """Without the flows that were removed from the code long ago."""

@@ -153,8 +153,8 @@ class Poller:
             self._next_poll = min(self._next_poll, following)
 
     def _wake_changed(self, waiters: list[Waiter]) -> None:
-        if self._database.is_sqlite and not self._database.checked:
-            # The first use may create the database. That is left to a waiter's own read, as a poll can outlast it.
+        if self._database.may_create_tables:
+            # That is left to a waiter's own read, as a poll can outlast the waiter.
             for waiter in waiters:
                 waiter.wake()
             return

@@ -219,6 +219,11 @@ class Database:
         """Whether the tables are known to be committed, so that other connections can read them."""
         return self._checked
 
+    @property
+    def may_create_tables(self) -> bool:
+        """Whether the next use might first make a SQLite file or its tables. It ignores `create`, which can change."""
+        return self.is_sqlite and not self._checked
+
     def now(self) -> datetime:
         """The database's time, carried forward from its last reading. It lags a little, and never leads."""
         if self.clock:
